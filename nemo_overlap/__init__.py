@@ -1,0 +1,32 @@
+"""Communication overlap for NeMo, resolved on the compute node.
+
+The names in `__all__` and the factories in `nemo_overlap.recipes` are the public interface. They load on first use,
+because the boot stage imports this package and must run before torch does.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nemo_overlap.graph.adopt import with_overlap
+    from nemo_overlap.graph.check import check
+    from nemo_overlap.plan.findings import JobError
+    from nemo_overlap.plugins.perf_env import PerfEnvPlugin
+    from nemo_overlap.training.callback import CommOverlapCallback
+
+__version__ = "0.1.0"
+__all__ = ["CommOverlapCallback", "JobError", "PerfEnvPlugin", "check", "with_overlap"]
+
+_HOMES = {
+    "CommOverlapCallback": "training.callback",
+    "JobError": "plan.findings",
+    "PerfEnvPlugin": "plugins.perf_env",
+    "check": "graph.check",
+    "with_overlap": "graph.adopt",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

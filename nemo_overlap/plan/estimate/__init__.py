@@ -1,0 +1,1 @@
+"""Predictions of memory and step time. Estimates, never measurements."""

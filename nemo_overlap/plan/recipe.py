@@ -1,0 +1,41 @@
+"""A recipe as plain data: a model, its defaults and the layouts that NVIDIA measured."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_overlap.plan.job import Model, Variant
+
+RECOMMENDED = "NeMo v2.5.0rc0, scripts/performance/recommended_model_configs"
+NEMO_SUMMARY = "NeMo v2.1.0, performance summary"
+BRIDGE_SUMMARY = "Megatron-Bridge 067f987, performance summary archive"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    nemo_model: str  # class names in nemo.collections.llm
+    nemo_config: str
+    model: Model
+    seq_length: int
+    gpus: int  # the default size of a job
+    global_batch_size: int  # at that size
+    lr: float
+    variants: tuple[Variant, ...]
+    deferral_limit: int | None = None
+
+    def batch_for(self, gpus: int) -> int:
+        """The global batch where none is pinned: as many samples for each GPU as at the default size."""
+        return max(1, self.global_batch_size * gpus // self.gpus)
+
+
+RECIPES: dict[str, Recipe] = {}
+"""By name; filled when `nemo_overlap.recipes` is imported."""
+
+
+def measured(
+    on: str, precisions: str, *, gpus: int, batch: int, source: str = RECOMMENDED, **layout: Any
+) -> list[Variant]:
+    """One Variant for each of the space-separated GPUs and precisions."""
+    return [
+        Variant(gpu, precision, gpus, batch, source, layout) for gpu in on.split() for precision in precisions.split()
+    ]
