@@ -1,1 +1,1 @@
-"""Predictions of memory and step time. Estimates, never measurements."""
+"""Estimates of memory and step time from a job's shape and the hardware table. Method: docs/planner.md."""

@@ -1,0 +1,126 @@
+"""The rows of benchmarks/data as jobs and layouts, with what each source leaves unsaid filled in."""
+
+import csv
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import nemo_overlap.recipes  # noqa: F401  (fills RECIPES)
+from nemo_overlap.plan.estimate.memory import estimate_memory
+from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_overlaps
+from nemo_overlap.plan.hardware import GPUS, Gpu
+from nemo_overlap.plan.job import Job, Knobs
+from nemo_overlap.plan.layout import Layout, make_layout
+from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.search import fit_to_memory
+
+DATA = Path(__file__).parent / "data"
+SIZES = ("tp", "pp", "cp", "vp", "ep", "etp")
+REFUSED_ABOVE = 1.1  # of the GPU's memory
+
+
+class Case(NamedTuple):
+    row: dict[str, str]
+    job: Job
+    gpu: Gpu
+    layout: Layout
+    overlaps: Overlaps
+
+    @property
+    def arguments(self):
+        """Of estimate_step and estimate_memory."""
+        return self[1:]
+
+    @property
+    def configuration(self):
+        """Rows that share it differ only in scale or release."""
+        row = self.row
+        stated = (row[key] for key in ("model", "gpu", "precision", "seq", "mbs", "tp", "pp", "cp", "vp", "ep"))
+        return *stated, self.layout.fsdp, row.get("recompute")
+
+    @property
+    def memory_share(self):
+        return estimate_memory(*self.arguments).total_gib / self.gpu.memory_gib
+
+    def __str__(self):
+        return f"{self.row['model']} {self.gpu.key} {self.job.precision} {self.job.gpus} GPUs, {describe(self.layout)}"
+
+
+def describe(layout):
+    extras = {"MBS": layout.micro_batch_size, "recompute": layout.recompute_layers, "offload": layout.offload_layers}
+    return " ".join([str(layout), *(f"{name}={size}" for name, size in extras.items() if size)])
+
+
+def read(name):
+    with (DATA / name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _job(row, model, batch, **fields):
+    gpus, per_node = int(row["gpus"]), GPUS[row["gpu"]].gpus_per_node
+    return Job(model, gpus // per_node, per_node, batch, int(row["seq"]), row["precision"], **fields)
+
+
+def _case(row, values, **job_fields):
+    job = _job(row, RECIPES[row["model"] + "_perf"].model, int(row["gbs"]), **job_fields)
+    stated = {name: int(row[name]) for name in SIZES if row[name]}
+    layout = make_layout(job, {**values, **stated, "micro_batch_size": int(row["mbs"]), "fsdp": row["fsdp"] == "1"})
+    return Case(row, job, GPUS[row["gpu"]], layout, usual_overlaps(job, GPUS[row["gpu"]], layout))
+
+
+def recommended_layouts():
+    return [
+        _case(
+            row,
+            dict(
+                cuda_graphs=row["cuda_graphs"] == "1",
+                recompute_layers=int(row["recompute_layers"]),
+                offload_layers=int(row["activation_offload_layers"]),
+                keep_fp8_transpose_cache=row["keep_fsdp_fp8_transpose_cache"] == "1",
+                buffer_registration=row["use_user_buffer_registration"] == "1",
+            ),
+        )
+        for row in read("recommended_layouts.csv")
+    ]
+
+
+def published_runs():
+    graphed = {_shape(case.row) for case in recommended_layouts() if case.layout.cuda_graphs}
+    return [_a100_run(row) if row["gpu"] == "a100" else _nemo_run(row, graphed) for row in read("published_runs.csv")]
+
+
+def _shape(row):
+    return tuple(row[key] for key in ("model", "gpu", "tp", "pp", "cp", "ep"))
+
+
+def _nemo_run(row, graphed):
+    """CUDA graphs and ETP are taken from NVIDIA's recommended layouts, and memory is saved where it has to be."""
+    case = _case(row, {"cuda_graphs": _shape(row) in graphed} | ({"etp": 1} if int(row["ep"]) > 1 else {}))
+    if case.memory_share <= REFUSED_ABOVE:
+        return case
+    return case._replace(layout=fit_to_memory(case.job, case.gpu, case.layout, {}))
+
+
+def _a100_run(row):
+    """From before fused attention, overlap and, but for one row, sequence parallelism."""
+    values = dict(recompute=row["recompute"], sequence_parallel="sequence parallelism on" in row["note"])
+    link_gbps = 100 if "800 Gb/s per node" in row["note"] else None
+    case = _case(row, values, te_layers=False, link_gbps=link_gbps, knobs=Knobs(use_distributed_optimizer=False))
+    return case._replace(overlaps=Overlaps(tp=False, p2p=False, grad_reduce=False, param_gather=False))
+
+
+def memory_runs():
+    """Megatron-LM with fp32 gradients, all-to-all CP and no TP overlap. Estimate them with precision_aware=False."""
+    cases = []
+    for row in read("measured_memory.csv"):
+        model = RECIPES[row["base_model"] + "_perf"].model
+        model = replace(model, layers=int(row["layers"]), kv_heads=int(row["kv_heads"]))
+        batch = int(row["microbatches"]) * int(row["dp"])
+        job = _job(row, model, batch, grad_reduce_in_fp32=True, knobs=Knobs(cp_comm_type="a2a"))
+        layout, gpu = make_layout(job, {name: int(row[name]) for name in ("tp", "pp", "cp")}), GPUS[row["gpu"]]
+        cases.append(Case(row, job, gpu, layout, replace(usual_overlaps(job, gpu, layout), tp=False)))
+    return cases
+
+
+def full_size_peaks():
+    return [_case(row, {}) for row in read("full_size_peaks.csv")]

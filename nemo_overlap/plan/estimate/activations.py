@@ -1,0 +1,62 @@
+"""What the forward pass keeps for the backward pass, in bytes on one rank."""
+
+from nemo_overlap.plan.estimate.stages import Stage, embedding_parameters, recomputed_layers, value_bytes
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+
+def hidden_state_bytes(job: Job, layout: Layout) -> float:
+    """Of one micro-batch between two layers."""
+    shards = layout.tp if layout.sequence_parallel else 1
+    return layout.tokens_per_micro_batch(job) * job.model.hidden * value_bytes(job) / shards
+
+
+def attention_scores(job: Job, layout: Layout) -> float:
+    """Elements of one layer's score matrices. Only Megatron's local layers write them to memory."""
+    return 0 if job.te_layers else layout.tokens_per_micro_batch(job) * job.seq_length * job.model.heads / layout.tp
+
+
+def layer_bytes(job: Job, layout: Layout) -> float:
+    """Of one micro-batch in one layer that is neither recomputed nor offloaded."""
+    model, value = job.model, value_bytes(job)
+    matmul_input = 1 if job.fp8 else value
+    query, key_value = model.heads * model.head_dim, 2 * model.kv_heads * model.head_dim
+    # Widths that TP splits. Attention keeps its output, which is the projection's input too unless that is cast.
+    split = (2 * query + key_value) * value + query * job.fp8
+    if layout.cp > 1:  # the output in its other order, or the ring's own copy of keys and values
+        split += (query if job.knobs.cp_comm_type == "a2a" else key_value) * value
+    mlp = model.ffn * ((1 + model.gated_mlp) * value + matmul_input)
+    # Widths that only sequence parallelism splits: the input and the output of two norms.
+    whole = 2 * (value + matmul_input)
+    if model.experts:
+        split += model.experts_per_token * (mlp + model.hidden * (matmul_input * layout.etp + value))
+    else:
+        split += mlp
+    kept = layout.tokens_per_micro_batch(job) * split / layout.tp + hidden_state_bytes(job, layout) * whole / value
+    if layout.recompute == "selective":
+        return kept
+    return kept + attention_scores(job, layout) * (2 * value + 1)  # softmax, dropout and its mask
+
+
+def chunks_in_flight(job: Job, layout: Layout, rank: int) -> int:
+    """Forward passes of a model chunk that a stage runs before its first backward pass, as in Megatron's schedules."""
+    later_stages, count = layout.pp - rank - 1, max(1, layout.micro_batches(job))
+    if not layout.interleaved:
+        return min(later_stages + 1, count)
+    group = job.knobs.microbatch_group_size_per_vp_stage or layout.pp
+    return min(2 * later_stages + (layout.vp - 1) * group + 1, count * layout.vp)
+
+
+def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
+    """At the stage's peak, given `layer_bytes`."""
+    model, hidden_state = job.model, hidden_state_bytes(job, layout)
+    recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)
+    chunk = ((stage.layers - recomputed - offloaded) * layer + recomputed * hidden_state) / layout.vp
+    # The backward pass needs room before it frees any: for the MLP's gradients, or for the embedding's.
+    mlp_width = model.ffn * (1 + model.gated_mlp) * max(model.experts_per_token, 1)
+    working = layout.tokens_per_micro_batch(job) * value_bytes(job) * (mlp_width / layout.tp + model.hidden)
+    if recomputed or offloaded:
+        working += layer  # the one that is being rebuilt or fetched
+    if stage.rank == 0:
+        working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
+    return chunk * chunks_in_flight(job, layout, stage.rank) + working

@@ -1,0 +1,24 @@
+"""The size of a data-parallel bucket."""
+
+from nemo_overlap.plan.estimate.links import group
+from nemo_overlap.plan.estimate.stages import distinct_stages, gradient_bytes
+from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+CALL_S = 30e-6  # to launch one collective and wait on it
+TRANSFER_OVER_LATENCY = 9  # so that a bucket moves at 90% of the link's rate
+FEWEST_BUCKETS = 8  # the last one has no backward pass left to hide behind
+
+
+def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
+    """In parameter elements: the smallest power of two that is bandwidth-bound, unless that leaves too few buckets."""
+    ring = group(job, gpu, max(2, layout.replicas), layout.tp)
+    latency_s = CALL_S + (ring.size - 1) * ring.hop_s
+    element_s = ring.gather_s(gradient_bytes(job), calls=0)
+    bandwidth_bound = 1 << int(TRANSFER_OVER_LATENCY * latency_s / element_s).bit_length()
+    # Megatron cuts only the first chunk of the first stage into buckets.
+    first = distinct_stages(job, layout)[0]
+    bucketed = (first.dense + first.experts) / layout.vp + first.embeddings
+    largest = 1 << max(0, int(bucketed / FEWEST_BUCKETS).bit_length() - 1)
+    return min(bandwidth_bound, largest)

@@ -1,0 +1,116 @@
+"""Time that one GPU computes for, on one micro-batch."""
+
+from typing import NamedTuple
+
+from nemo_overlap.plan.estimate.activations import attention_scores, hidden_state_bytes
+from nemo_overlap.plan.estimate.constants import Constants
+from nemo_overlap.plan.estimate.stages import gradient_bytes
+from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+KERNEL_S = 5e-6  # a kernel's start and its last, partly filled wave of blocks
+ATTENTION_RAMP = 1024  # the sequence length at which fused attention reaches half its rate
+TILE_REUSE = 2048  # a large matmul reads its operands from memory again after so many rows or columns
+
+
+class Rates(NamedTuple):
+    """Sustained, in FLOPs or bytes a second."""
+
+    linear: float  # in the job's precision
+    bf16: float
+    attention: float
+    memory: float
+    operands: float
+
+
+def sustained_rates(job: Job, gpu: Gpu, constants: Constants) -> Rates:
+    assert gpu.bf16_tflops and gpu.memory_gb_per_s, "callers pass a GPU with rates"
+    matmul, attention = constants.matmul, constants.attention
+    if (10, 3) <= gpu.capability < (11, 0):
+        matmul, attention = constants.matmul_blackwell_ultra, constants.attention_blackwell_ultra
+    elif gpu.capability[0] == 10:
+        matmul, attention = constants.matmul_blackwell, constants.attention_blackwell
+    peak, bandwidth = gpu.bf16_tflops * 1e12, gpu.memory_gb_per_s * 1e9
+    linear = peak * matmul
+    if job.fp8 and gpu.fp8_tflops:
+        linear = gpu.fp8_tflops * 1e12 * matmul * constants.fp8_matmul
+        linear *= constants.mxfp8_matmul if job.precision == "mxfp8" else 1
+    operands = bandwidth / constants.operand_exposure
+    return Rates(linear, peak * matmul, peak * attention, bandwidth * constants.memory, operands)
+
+
+def matmul_s(job: Job, rates: Rates, rows: float, inputs: float, outputs: float, *, fp8: bool) -> float:
+    """The mean of a linear layer's three products: forward, input gradient and weight gradient."""
+    operand, weights = 1 if fp8 else 2, inputs * outputs
+    traffic = (rows * (inputs + outputs) * (2 * operand + 2) + weights * 2 * (operand + gradient_bytes(job))) / 3
+    traffic += 2 * rows * weights * operand / TILE_REUSE
+    return 2 * rows * weights / (rates.linear if fp8 else rates.bf16) + traffic / rates.operands
+
+
+def linears_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float, float, float]:
+    """One pass through each of a layer's linears: QKV, projection, and the MLP's first and second."""
+    model, tp, fp8 = job.model, layout.tp, job.fp8
+    tokens, hidden = layout.tokens_per_micro_batch(job), model.hidden
+    query, key_value = model.heads * model.head_dim / tp, 2 * model.kv_heads * model.head_dim / tp
+    mlps, rows, ffn = 1.0, float(tokens), model.ffn / tp
+    if model.experts:  # taken to be evenly loaded
+        mlps, ffn = model.experts / layout.ep, model.ffn / layout.etp
+        rows = tokens / tp * model.experts_per_token * layout.etp / mlps
+    return (
+        matmul_s(job, rates, tokens, hidden, query + key_value, fp8=fp8),
+        matmul_s(job, rates, tokens, query, hidden, fp8=fp8),
+        mlps * matmul_s(job, rates, rows, hidden, ffn * (1 + model.gated_mlp), fp8=fp8),
+        mlps * matmul_s(job, rates, rows, ffn, hidden, fp8=fp8),
+    )
+
+
+def ring_steps(job: Job, layout: Layout) -> int:
+    """Pieces that context parallelism cuts one attention call into."""
+    return 1 if job.knobs.cp_comm_type == "a2a" else layout.cp
+
+
+def attention_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float]:
+    """Forward and backward."""
+    model, steps = job.model, ring_steps(job, layout)
+    queries = layout.tokens_per_micro_batch(job) * model.heads * model.head_dim / layout.tp
+    if not job.te_layers:  # whole score matrices, written and read by softmax, dropout and both products
+        forward = 4 * queries * job.seq_length / rates.bf16 + 13 * attention_scores(job, layout) / rates.memory
+        return forward, 2 * forward
+    forward = 2 * queries * (job.seq_length + steps * ATTENTION_RAMP) / rates.attention
+    merging = 10 * queries * steps / rates.memory if steps > 1 else 0  # each piece's output into the running one
+    return forward + merging, 2.5 * forward + merging  # the backward pass computes the scores again
+
+
+def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
+    """Everything else in a layer, forward and backward: bound by memory, so counted in bytes read and written."""
+    model, routed = job.model, max(job.model.experts_per_token, 1)
+    query, key_value = model.heads * model.head_dim, 2 * model.kv_heads * model.head_dim
+    inner = model.ffn * (1 + model.gated_mlp)
+    hidden_states = 22  # two norms (2 forward, 3 backward) and two residual sums (3 and 3)
+    split = 16 * (query + key_value)  # splitting QKV, and the rotary embedding
+    split += routed * (6 * inner + 4 * model.ffn)  # the activation function
+    if model.experts:
+        split += 32 * routed * model.hidden * layout.etp  # sorting tokens by rank and by expert, there and back
+    if job.fp8:  # every linear's input and output gradient is read, and written in both orientations
+        hidden_states += 8
+        split += 4 * (2 * query + key_value + routed * (inner + model.ffn))
+    traffic = hidden_states * hidden_state_bytes(job, layout) + split * layout.tokens_per_micro_batch(job) / layout.tp
+    return traffic / rates.memory
+
+
+def kernel_count(job: Job, layout: Layout) -> float:
+    """Launches for one layer, forward and backward; a rough count."""
+    count = 36.0 + 16 * job.fp8 + 10 * (layout.tp > 1)
+    if layout.cp > 1:
+        count += 12 + 8 * ring_steps(job, layout)
+    if job.model.experts:
+        count += 30 + 6 * job.model.experts / layout.ep
+    return count
+
+
+def output_layer_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float]:
+    """The output layer with the loss, forward and backward, and its weight gradient alone. It never runs in FP8."""
+    tokens, vocab = layout.tokens_per_micro_batch(job), job.model.vocab / layout.tp
+    product = matmul_s(job, rates, tokens, job.model.hidden, vocab, fp8=False)
+    return 3 * product + 10 * tokens * vocab / rates.memory, product

@@ -1,0 +1,116 @@
+"""One micro-batch through one layer, with the communication inside it: TP, CP and EP."""
+
+from typing import NamedTuple
+
+from nemo_overlap.plan.estimate import kernels
+from nemo_overlap.plan.estimate.constants import Constants
+from nemo_overlap.plan.estimate.links import group, left_exposed
+from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+
+class Traffic(NamedTuple):
+    """Seconds, forward and backward together."""
+
+    total: float = 0
+    exposed: float = 0
+    forward_total: float = 0  # what recomputing the layer repeats
+    forward_exposed: float = 0
+
+
+class LayerTime(NamedTuple):
+    """Seconds. The pipeline, data parallelism, full recompute and offload have no bearing on any of them."""
+
+    compute: float
+    forward_compute: float
+    launch: float  # the GPU waits for the host
+    traffic: dict[str, Traffic]
+    forward: float  # all told
+    whole: float
+    output_layer: float
+    output_weight_gradient: float
+
+
+def layer_time(job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: Constants) -> LayerTime:
+    rates = kernels.sustained_rates(job, gpu, constants)
+    linears = kernels.linears_s(job, layout, rates)
+    attention = kernels.attention_s(job, layout, rates)
+    count = kernels.kernel_count(job, layout)
+    rest = kernels.elementwise_s(job, layout, rates) + count * kernels.KERNEL_S
+    forward = sum(linears) + attention[0] + 0.4 * rest
+    compute = 3 * sum(linears) + sum(attention) + rest + attention[0] * (layout.recompute == "selective")
+    traffic = {
+        "tp": _tensor_traffic(job, gpu, layout, linears, tp_overlap, constants),
+        "cp": _context_traffic(job, gpu, layout, attention, constants),
+        "ep": _expert_traffic(job, gpu, layout),
+    }
+    busy = compute + sum(kind.exposed for kind in traffic.values())
+    host = 0 if layout.cuda_graphs else count * constants.launch_s
+    # A soft maximum: runs of short kernels starve the GPU before the layer as a whole is bound by the host.
+    whole = (busy**3 + host**3) ** (1 / 3)
+    launch = max(0.0, whole - busy)
+    forward_whole = forward + sum(kind.forward_exposed for kind in traffic.values()) + launch / 2
+    output = kernels.output_layer_s(job, layout, rates)
+    return LayerTime(compute, forward, launch, traffic, forward_whole, busy + launch, *output)
+
+
+def _tensor_traffic(
+    job: Job, gpu: Gpu, layout: Layout, linears: tuple[float, ...], overlap: bool, constants: Constants
+) -> Traffic:
+    if layout.tp == 1:
+        return Traffic()
+    ring, drag = group(job, gpu, layout.tp, 1), constants.tp_drag
+    elements = layout.tokens_per_micro_batch(job) * job.model.hidden
+    scatter = ring.gather_s(2 * elements)
+    gather = ring.gather_s(elements) if job.fp8 and layout.sequence_parallel else scatter
+    blocks = [linears[:2]] if job.model.experts else [linears[:2], linears[2:]]
+    backward_total = backward = forward = 0.0
+    for column, row in blocks:
+        if not layout.sequence_parallel:  # an all-reduce each way; the second runs beside the weight gradient
+            forward += 2 * scatter
+            backward += left_exposed(2 * scatter, column, drag)
+            backward_total += 2 * scatter
+            continue
+        # Userbuffers or not, the column layer gathers its input again and scatters its gradient beside a product.
+        backward += left_exposed(gather, column, drag) + left_exposed(scatter, column, drag)
+        backward_total += 2 * gather + scatter
+        if overlap:
+            forward += left_exposed(gather, column, drag) + left_exposed(scatter, row, drag)
+            backward += left_exposed(gather, row, drag)
+        else:
+            forward += gather + scatter
+            backward += gather
+    forward_total = len(blocks) * (gather + scatter)
+    return Traffic(forward_total + backward_total, forward + backward, forward_total, forward)
+
+
+def _context_traffic(
+    job: Job, gpu: Gpu, layout: Layout, attention: tuple[float, float], constants: Constants
+) -> Traffic:
+    model, cp = job.model, layout.cp
+    if cp == 1:
+        return Traffic()
+    ranks = group(job, gpu, cp, layout.tp)
+    head_bytes = 2 * layout.tokens_per_micro_batch(job) * model.head_dim / layout.tp
+    if kernels.ring_steps(job, layout) == 1:
+        return _blocking(ranks.all_to_all_s(2 * (model.heads + model.kv_heads) * head_bytes))
+    send = ranks.send_s(2 * model.kv_heads * head_bytes)
+    forward = (cp - 1) * left_exposed(send, attention[0] / cp, constants.drag)
+    # Backward, keys and values travel with their gradients, which then take one more step home.
+    backward = (cp - 1) * left_exposed(2 * send, attention[1] / cp, constants.drag) + send
+    return Traffic((3 * cp - 2) * send, forward + backward, (cp - 1) * send, forward)
+
+
+def _expert_traffic(job: Job, gpu: Gpu, layout: Layout) -> Traffic:
+    """Tokens go to their experts and back; with ETP they are gathered and scattered too. NeMo hides none of it."""
+    model = job.model
+    if not model.experts:
+        return Traffic()
+    routed = 2 * layout.tokens_per_micro_batch(job) / layout.tp * model.experts_per_token * model.hidden
+    exchange = group(job, gpu, layout.ep, layout.etp).all_to_all_s(routed)
+    return _blocking(2 * (exchange + group(job, gpu, layout.etp, 1).gather_s(routed * layout.etp)))
+
+
+def _blocking(each_way_s: float) -> Traffic:
+    return Traffic(2 * each_way_s, 2 * each_way_s, each_way_s, each_way_s)

@@ -1,0 +1,101 @@
+"""Peak memory of the worst rank."""
+
+from dataclasses import dataclass
+
+from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, stage_bytes
+from nemo_overlap.plan.estimate.overlaps import Overlaps
+from nemo_overlap.plan.estimate.stages import (
+    Stage,
+    distinct_stages,
+    embedding_parameters,
+    expert_replicas,
+    gathered_weight_bytes,
+    gradient_bytes,
+    layer_parameters,
+    value_bytes,
+)
+from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+GIB = 2**30
+FRAGMENTATION = 0.05  # the measured peaks reserve 3% to 9% more than they allocate
+CONTEXT_GIB = 3.0  # the CUDA context, libraries and NCCL's buffers: an allowance, not a measurement
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In GiB."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    logits: float
+    userbuffers: float
+
+    @property
+    def total_gib(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.userbuffers
+
+    @property
+    def with_head_room_gib(self) -> float:
+        """What the GPU must have."""
+        return self.total_gib * (1 + FRAGMENTATION) + CONTEXT_GIB
+
+
+def fits(memory: Memory, gpu: Gpu) -> bool:
+    return not gpu.memory_gib or memory.with_head_room_gib <= gpu.memory_gib  # a rehearsal's CPU states no limit
+
+
+def estimate_memory(
+    job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, *, precision_aware: bool = True, te_loss: bool = True
+) -> Memory:
+    """The keywords default to what our recipes run: the precision-aware optimizer and TE's fused cross-entropy."""
+    layer = layer_bytes(job, layout)
+    userbuffers = _userbuffer_bytes(job, layout) if overlaps.tp else 0
+    stages = [
+        (
+            *_state_bytes(job, gpu, layout, stage, precision_aware),
+            stage_bytes(job, layout, stage, layer),
+            _logit_bytes(job, layout, overlaps, te_loss) if stage.last else 0,
+            userbuffers,
+        )
+        for stage in distinct_stages(job, layout)
+    ]
+    return Memory(*[part / GIB for part in max(stages, key=sum)])
+
+
+def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage, precision_aware: bool) -> tuple[float, float, float]:
+    """Weights, gradients and optimizer state."""
+    value, gradient, gathered = value_bytes(job), gradient_bytes(job), gathered_weight_bytes(job)
+    linear, layer = stage.dense + stage.experts, sum(layer_parameters(job, layout))
+    shard = (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
+    # MXFP8 adds a row-wise and a column-wise copy with their scales; FP8 before Blackwell adds the transpose.
+    copies = 2 * (1 + 1 / 32) if job.precision == "mxfp8" else float(job.fp8 and not gpu.blackwell_or_newer)
+    if layout.fsdp:
+        # The running layer and the next are whole, and so are the embeddings, which are outside any FSDP unit.
+        cached = linear if layout.keep_fp8_transpose_cache else layer
+        weights = (shard + 2 * layer) * gathered + stage.embeddings * value + cached * copies
+        return weights, (shard + 2 * layer + stage.embeddings) * gradient, shard * 12
+    weights = linear * (gathered + copies) + stage.embeddings * value
+    # Autograd is handed a stand-in gradient for each shape of weight, beside the buffer that holds the real ones.
+    stand_ins = layer - layer_parameters(job, layout)[1] * (1 - layout.ep / max(job.model.experts, 1))
+    stand_ins += embedding_parameters(job, layout) * stage.last
+    gradients = (linear + stage.embeddings) * gradient + stand_ins * value
+    remainders = precision_aware and job.precision == "bf16" and job.distributed_optimizer
+    master = 0 if job.precision == "fp32" else 2 if remainders else 4
+    return weights, gradients, (shard if job.distributed_optimizer else linear + stage.embeddings) * (8 + master)
+
+
+def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps, te_loss: bool) -> float:
+    logits = layout.tokens_per_micro_batch(job) * job.model.vocab / layout.tp
+    # TE's cross-entropy writes the gradient over the logits; Megatron's own works on an fp32 copy.
+    copy = 0 if te_loss and job.te_layers else 4 * logits
+    deferred = min(overlaps.deferred_micro_batches, layout.micro_batches(job))
+    return max(1, deferred) * (logits * value_bytes(job) + hidden_state_bytes(job, layout)) + copy
+
+
+def _userbuffer_bytes(job: Job, layout: Layout) -> float:
+    """TE 2.7's twelve buffers; in FP8, the eight for all-gathers take one byte an element."""
+    return layout.tokens_per_micro_batch(job) * job.model.hidden * (16 if job.fp8 else 24)

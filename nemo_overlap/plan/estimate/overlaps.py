@@ -1,0 +1,29 @@
+"""Which communication runs beside compute: the part of a plan's settings that the estimates depend on."""
+
+from dataclasses import dataclass
+
+from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    tp: bool
+    p2p: bool
+    grad_reduce: bool
+    param_gather: bool
+    bucket_size: int | None = None  # None: what choose_bucket_size gives
+    deferred_micro_batches: int = 0  # whose embedding weight gradient waits for the pipeline's flush
+
+
+def usual_overlaps(job: Job, gpu: Gpu, layout: Layout) -> Overlaps:
+    """What the rules give when nothing is pinned."""
+    tp = (
+        layout.tp in (2, 4, 8, 16, 32)
+        and layout.sequence_parallel
+        and not job.model.experts
+        and layout.tp <= gpu.nvlink_reach(job.gpus_per_node)
+    )
+    replicated = layout.replicas > 1
+    return Overlaps(tp=tp, p2p=layout.interleaved, grad_reduce=replicated, param_gather=replicated)

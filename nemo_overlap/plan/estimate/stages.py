@@ -1,0 +1,68 @@
+"""What one rank of a pipeline stage holds: layers, parameters, and the bytes that each takes."""
+
+from typing import NamedTuple
+
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+
+class Stage(NamedTuple):
+    rank: int
+    layers: float
+    last: bool
+    # Parameters on one rank, before FSDP or the distributed optimizer shards them.
+    dense: float
+    experts: float
+    embeddings: float
+
+
+def layer_parameters(job: Job, layout: Layout) -> tuple[float, float]:
+    """Of one layer on one rank: outside the experts, and in them."""
+    model = job.model
+    if not model.experts:
+        return (model.attention_parameters + model.mlp_parameters) / layout.tp, 0
+    return model.attention_parameters / layout.tp, model.mlp_parameters * model.experts / (layout.ep * layout.etp)
+
+
+def embedding_parameters(job: Job, layout: Layout) -> float:
+    """Of the embedding, or of the output layer, on one rank."""
+    return job.model.vocab * job.model.hidden / layout.tp
+
+
+def expert_replicas(layout: Layout) -> int:
+    return max(1, layout.gpus // (layout.etp * layout.ep * layout.pp))
+
+
+def distinct_stages(job: Job, layout: Layout) -> list[Stage]:
+    """The first stage, the second and the last. The others do the second's work with fewer micro-batches in flight."""
+    pp = layout.pp
+    dense, experts = layer_parameters(job, layout)
+    embedding = embedding_parameters(job, layout)
+    if pp == 1:
+        count = job.model.layers
+        return [Stage(0, count, True, count * dense, count * experts, embedding * (2 - job.model.tied_embeddings))]
+    first, last = job.knobs.num_layers_in_first_pipeline_stage, job.knobs.num_layers_in_last_pipeline_stage
+    middle = (layout.pipeline_slots(job) - (first or 0) - (last or 0)) / max(1, pp - bool(first) - bool(last))
+    layers = {1: middle, 0: first or middle - layout.embedding_as_layer, pp - 1: last or middle - layout.loss_as_layer}
+    return [
+        Stage(rank, count, rank == pp - 1, count * dense, count * experts, embedding * (rank in (0, pp - 1)))
+        for rank, count in sorted(layers.items())
+    ]
+
+
+def recomputed_layers(stage: Stage, layout: Layout) -> float:
+    return min(stage.layers, layout.recompute_layers * layout.vp)
+
+
+def value_bytes(job: Job) -> int:
+    """Of a weight or an activation that is not in FP8."""
+    return 4 if job.precision == "fp32" else 2
+
+
+def gradient_bytes(job: Job) -> int:
+    return 4 if job.grad_reduce_in_fp32 else value_bytes(job)
+
+
+def gathered_weight_bytes(job: Job) -> int:
+    """Of a layer's weight as data parallelism gathers it. MXFP8 gathers in bf16 and quantises afterwards."""
+    return 1 if job.precision == "fp8" else value_bytes(job)
