@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # Shares of the dense peak that a large matmul sustains. The power limit sets them, so they go by generation.
-    matmul: float  # up to Hopper, and any other
+    matmul_ampere: float
+    matmul_hopper: float  # and any generation that has no constant of its own
     matmul_blackwell: float
     matmul_blackwell_ultra: float
     fp8_matmul: float  # times the above, of the FP8 peak
     mxfp8_matmul: float  # times the FP8 rate
-    # Shares of the bf16 peak that fused attention sustains on long sequences. Exponentials limit it on Blackwell.
-    attention: float
-    attention_blackwell: float
-    attention_blackwell_ultra: float
+    attention: float  # times the bf16 rate, for fused attention on long sequences
     memory: float  # share of the memory bandwidth that norms, casts and activation functions reach
     operand_exposure: float  # share of a matmul's own memory traffic that its arithmetic does not hide
+    loss_bytes: float  # memory traffic of the cross-entropy, for each logit
     launch_s: float  # host time for each kernel, with Python's
     tp_drag: float  # compute lost for each second of TP communication beside it
     drag: float  # the same for any other transfer

@@ -26,18 +26,18 @@ class Rates(NamedTuple):
 
 def sustained_rates(job: Job, gpu: Gpu, constants: Constants) -> Rates:
     assert gpu.bf16_tflops and gpu.memory_gb_per_s, "callers pass a GPU with rates"
-    matmul, attention = constants.matmul, constants.attention
-    if (10, 3) <= gpu.capability < (11, 0):
-        matmul, attention = constants.matmul_blackwell_ultra, constants.attention_blackwell_ultra
-    elif gpu.capability[0] == 10:
-        matmul, attention = constants.matmul_blackwell, constants.attention_blackwell
+    matmul = {
+        (8, 0): constants.matmul_ampere,
+        (10, 0): constants.matmul_blackwell,
+        (10, 3): constants.matmul_blackwell_ultra,
+    }.get(gpu.capability, constants.matmul_hopper)
     peak, bandwidth = gpu.bf16_tflops * 1e12, gpu.memory_gb_per_s * 1e9
     linear = peak * matmul
     if job.fp8 and gpu.fp8_tflops:
         linear = gpu.fp8_tflops * 1e12 * matmul * constants.fp8_matmul
         linear *= constants.mxfp8_matmul if job.precision == "mxfp8" else 1
     operands = bandwidth / constants.operand_exposure
-    return Rates(linear, peak * matmul, peak * attention, bandwidth * constants.memory, operands)
+    return Rates(linear, peak * matmul, peak * matmul * constants.attention, bandwidth * constants.memory, operands)
 
 
 def matmul_s(job: Job, rates: Rates, rows: float, inputs: float, outputs: float, *, fp8: bool) -> float:
@@ -89,7 +89,8 @@ def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
     inner = model.ffn * (1 + model.gated_mlp)
     hidden_states = 22  # two norms (2 forward, 3 backward) and two residual sums (3 and 3)
     split = 16 * (query + key_value)  # splitting QKV, and the rotary embedding
-    split += routed * (6 * inner + 4 * model.ffn)  # the activation function
+    # SwiGLU is one kernel each way. NeMo's squared ReLU is not fused, and GPT's GELU comes with biases and dropout.
+    split += routed * model.ffn * (16 if model.gated_mlp else 24)
     if model.experts:
         split += 32 * routed * model.hidden * layout.etp  # sorting tokens by rank and by expert, there and back
     if job.fp8:  # every linear's input and output gradient is read, and written in both orientations
@@ -109,8 +110,8 @@ def kernel_count(job: Job, layout: Layout) -> float:
     return count
 
 
-def output_layer_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float]:
+def output_layer_s(job: Job, layout: Layout, rates: Rates, loss_bytes: float) -> tuple[float, float]:
     """The output layer with the loss, forward and backward, and its weight gradient alone. It never runs in FP8."""
     tokens, vocab = layout.tokens_per_micro_batch(job), job.model.vocab / layout.tp
     product = matmul_s(job, rates, tokens, job.model.hidden, vocab, fp8=False)
-    return 3 * product + 10 * tokens * vocab / rates.memory, product
+    return 3 * product + loss_bytes * tokens * vocab / rates.memory, product

@@ -48,10 +48,10 @@ def layer_time(job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: 
     busy = compute + sum(kind.exposed for kind in traffic.values())
     host = 0 if layout.cuda_graphs else count * constants.launch_s
     # A soft maximum: runs of short kernels starve the GPU before the layer as a whole is bound by the host.
-    whole = (busy**3 + host**3) ** (1 / 3)
+    whole = (busy**4 + host**4) ** (1 / 4)
     launch = max(0.0, whole - busy)
     forward_whole = forward + sum(kind.forward_exposed for kind in traffic.values()) + launch / 2
-    output = kernels.output_layer_s(job, layout, rates)
+    output = kernels.output_layer_s(job, layout, rates, constants.loss_bytes)
     return LayerTime(compute, forward, launch, traffic, forward_whole, busy + launch, *output)
 
 

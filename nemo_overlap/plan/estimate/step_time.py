@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import log2
 
-from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes
+from nemo_overlap.plan.estimate.activations import layer_bytes
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.data_parallel import data_parallel_s
 from nemo_overlap.plan.estimate.fitted import FITTED, MEDIAN_ERROR, P90_ERROR
@@ -12,7 +12,14 @@ from nemo_overlap.plan.estimate.kernels import sustained_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
 from nemo_overlap.plan.estimate.links import group, host_rate, left_exposed
 from nemo_overlap.plan.estimate.overlaps import Overlaps
-from nemo_overlap.plan.estimate.stages import Stage, distinct_stages, expert_replicas, gradient_bytes, recomputed_layers
+from nemo_overlap.plan.estimate.stages import (
+    Stage,
+    distinct_stages,
+    expert_replicas,
+    gradient_bytes,
+    recomputed_layers,
+    value_bytes,
+)
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -84,6 +91,9 @@ def step_from_layer(
     compute = layers * layer.compute + again * layer.forward_compute + count * slowest.last * layer.output_layer
     total = {name: layers * kind.total + again * kind.forward_total for name, kind in layer.traffic.items()}
     exposed = {name: layers * kind.exposed + again * kind.forward_exposed for name, kind in layer.traffic.items()}
+    memory_rate = sustained_rates(job, gpu, constants).memory
+    if layout.fsdp:
+        compute += count * _fsdp_copy_bytes(job, gpu, layout, slowest) / memory_rate
 
     bubble = (pp - 1) * max(map(layers_s, stages)) / vp
     if slowest.last:  # deferred weight gradients fill the flush, which is the backward share of the bubble
@@ -101,7 +111,7 @@ def step_from_layer(
         offload = count * sum(left_exposed(transfer, pass_s, constants.drag / 4) for pass_s in passes)
 
     launch = (layers + again / 2) * layer.launch
-    optimizer = _optimizer_bytes(job, layout, first) / sustained_rates(job, gpu, constants).memory + STEP_OVERHEAD_S
+    optimizer = _optimizer_bytes(job, layout, first) / memory_rate + STEP_OVERHEAD_S
     alone = compute + bubble + sum(exposed.values()) + launch + offload + optimizer
     stragglers = alone * _straggling(job, constants)
     step = alone + stragglers
@@ -122,10 +132,18 @@ def _pipeline_s(
     pp, vp = layout.pp, layout.vp
     if pp == 1:
         return 0, 0
-    send = group(job, gpu, pp, max(1, layout.gpus // pp)).send_s(hidden_state_bytes(job, layout))
+    share = layout.tokens_per_micro_batch(job) * job.model.hidden * value_bytes(job) / layout.tp
+    send = group(job, gpu, pp, max(1, layout.gpus // pp)).send_s(share)
     chunks, fill_and_flush = max(1, layout.micro_batches(job)) * vp, 2 * (pp - 1) * send
     each = sum(left_exposed(send, pass_s / vp, drag) for pass_s in passes_s) if overlap else 2 * send
     return fill_and_flush + chunks * 2 * send, fill_and_flush + chunks * each
+
+
+def _fsdp_copy_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> float:
+    """For each micro-batch. NeMo's FSDP has no fused accumulation, so gradients are copied into a zeroed bucket."""
+    transposes = job.fp8 and not gpu.blackwell_or_newer and not layout.keep_fp8_transpose_cache
+    held = stage.dense + stage.experts + stage.embeddings
+    return held * (value_bytes(job) + 2 * gradient_bytes(job) + 2 * transposes)
 
 
 def _optimizer_bytes(job: Job, layout: Layout, stage: Stage) -> float:
