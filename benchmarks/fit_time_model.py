@@ -38,6 +38,7 @@ PRIORS = Constants(
     operand_exposure=Prior(0.40, 0.4, 0.1, 1.0),
     loss_bytes=Prior(20, 0.5, 10, 40),  # from TE's kernel to Megatron's passes over an fp32 copy
     launch_s=Prior(50e-6, 0.5, 10e-6, 150e-6),
+    grace_launch_s=Prior(70e-6, 0.5, 10e-6, 150e-6),
     tp_drag=Prior(0.35, 0.5, 0.05, 0.8),
     drag=Prior(0.20, 0.5, 0.05, 0.6),
     straggling=Prior(0.004, 0.5, 0.0005, 0.015),

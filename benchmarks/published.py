@@ -69,6 +69,7 @@ def _case(row, values, **job_fields):
 
 
 def recommended_layouts():
+    """NVIDIA measured Mixtral with token dropping, which is what lets it use CUDA graphs."""
     return [
         _case(
             row,
@@ -79,6 +80,7 @@ def recommended_layouts():
                 keep_fp8_transpose_cache=row["keep_fsdp_fp8_transpose_cache"] == "1",
                 buffer_registration=row["use_user_buffer_registration"] == "1",
             ),
+            knobs=Knobs(moe_pad_expert_input_to_capacity=int(row["ep"]) > 1),
         )
         for row in read("recommended_layouts.csv")
     ]
@@ -110,17 +112,20 @@ def _a100_run(row):
 
 
 def memory_runs():
-    """Megatron-LM with fp32 gradients, all-to-all CP and no TP overlap. Estimate them with precision_aware=False."""
+    """Megatron-LM with fp32 gradients, fp32 master weights, all-to-all CP and no TP overlap."""
+    knobs = Knobs(cp_comm_type="a2a", use_precision_aware_optimizer=False)
     cases = []
     for row in read("measured_memory.csv"):
         model = RECIPES[row["base_model"] + "_perf"].model
         model = replace(model, layers=int(row["layers"]), kv_heads=int(row["kv_heads"]))
         batch = int(row["microbatches"]) * int(row["dp"])
-        job = _job(row, model, batch, grad_reduce_in_fp32=True, knobs=Knobs(cp_comm_type="a2a"))
+        job = _job(row, model, batch, grad_reduce_in_fp32=True, knobs=knobs)
         layout, gpu = make_layout(job, {name: int(row[name]) for name in ("tp", "pp", "cp")}), GPUS[row["gpu"]]
         cases.append(Case(row, job, gpu, layout, replace(usual_overlaps(job, gpu, layout), tp=False)))
     return cases
 
 
 def full_size_peaks():
-    return [_case(row, {}) for row in read("full_size_peaks.csv")]
+    """The source states neither the optimizer nor the loss kernel, so these are Megatron's defaults."""
+    knobs = Knobs(use_precision_aware_optimizer=False, cross_entropy_fusion_impl="native")
+    return [_case(row, {}, knobs=knobs) for row in read("full_size_peaks.csv")]

@@ -3,30 +3,18 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
+from nemo_overlap.plan.estimate.candidates import candidates
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
-from nemo_overlap.plan.estimate.memory import estimate_memory, fits
+from nemo_overlap.plan.estimate.memory import estimate_memory, fits, host_holds_offload
 from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_overlaps
-from nemo_overlap.plan.estimate.step_time import least_step_s, step_from_layer
+from nemo_overlap.plan.estimate.step_time import step_from_layer
 from nemo_overlap.plan.hardware import GPUS, Gpu, relatives
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout, make_layout
 from nemo_overlap.plan.layout_rules import is_valid
-
-LARGEST_GROUP = 64  # of TP, CP or EP, unless pinned
-LARGEST_MICRO_BATCH = 8
-
-
-class _Candidate(NamedTuple):
-    least_s: float
-    position: int  # settles ties, in favour of the simpler layout
-    layer_values: dict[str, int]
-    layer: LayerTime
-    pp: int
-    vp: int
 
 
 def search(job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None) -> list[Layout]:
@@ -39,7 +27,7 @@ def search(job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None) 
     def beaten(step_s: float) -> bool:
         return top is not None and len(ranked) >= top and step_s > ranked[top - 1][0]
 
-    for least_s, position, values, layer, pp, vp in sorted(_candidates(job, rated, pins)):
+    for least_s, position, values, layer, pp, vp in sorted(candidates(job, rated, pins)):
         if beaten(least_s):
             break  # and so is every later one
         for fsdp in _fsdp_choices(job, pins, values["tp"], pp):
@@ -103,67 +91,13 @@ def _ways_to_fit(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, pins: M
             yield selective
     most_offloaded = job.model.layers - 1 if layout.pp == 1 else 0
     for saving, most in ((recomputing, layout.layers_per_chunk(job)), (offloading, most_offloaded)):
-        if most and fitting(utmost := saving(most)) and allowed(utmost):
+        if most and fitting(saving(most)):
             fewest = saving(1 + bisect_left(range(1, most), True, key=lambda layers: fitting(saving(layers))))
-            yield fewest if allowed(fewest) else utmost
-
-
-def _choices(pins: Mapping[str, Any], name: str, divides: int, largest: int) -> list[int]:
-    if name in pins:
-        return [pins[name]]
-    return [size for size in range(1, min(divides, largest) + 1) if divides % size == 0]
+            if allowed(fewest) and host_holds_offload(job, fewest):
+                yield fewest
 
 
 def _fsdp_choices(job: Job, pins: Mapping[str, Any], tp: int, pp: int) -> Iterable[bool]:
     if "fsdp" in pins:
         return [pins["fsdp"]]
     return [False, True] if pp == 1 and job.gpus > tp and not job.model.experts else [False]
-
-
-def _pipelines(job: Job, pins: Mapping[str, Any]) -> dict[int, list[int]]:
-    """The VP sizes that may go with each PP size."""
-    layers, knobs = job.model.layers, job.knobs
-    slots = {layers}
-    if job.model.ends_count_as_layers or pins.get("embedding_as_layer") or pins.get("loss_as_layer"):
-        slots |= {layers + 1, layers + 2}
-    uneven = (
-        knobs.num_layers_in_first_pipeline_stage
-        or knobs.num_layers_in_last_pipeline_stage
-        or knobs.pipeline_model_parallel_layout is not None
-    )
-    pipelines = {}
-    for pp in _choices(pins, "pp", job.gpus, max(slots)):
-        sizes = [pins["vp"]] if "vp" in pins else range(1, max(slots) // pp + 1) if pp > 1 else [1]
-        if even := [vp for vp in sizes if uneven or any(count % (pp * vp) == 0 for count in slots)]:
-            pipelines[pp] = even
-    return pipelines
-
-
-def _candidates(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> Iterator[_Candidate]:
-    """Every combination whose sizes divide what they must, with a lower bound on its step time."""
-    model, gpus, batch = job.model, job.gpus, job.global_batch_size
-    pipelines, position = _pipelines(job, pins), 0
-    for tp, cp, size in product(
-        _choices(pins, "tp", model.kv_heads, LARGEST_GROUP),
-        _choices(pins, "cp", max(1, job.seq_length // 2), LARGEST_GROUP),
-        _choices(pins, "micro_batch_size", batch, LARGEST_MICRO_BATCH),
-    ):
-        micro_batches = {
-            pp: batch // samples
-            for pp in pipelines
-            if gpus % (tp * cp * pp) == 0 and batch % (samples := size * gpus // (tp * cp * pp)) == 0
-        }
-        if not micro_batches:
-            continue
-        expert_tps = _choices(pins, "etp", tp, tp) if model.experts else [pins.get("etp", tp)]
-        for ep, etp in product(_choices(pins, "ep", model.experts or 1, LARGEST_GROUP), expert_tps):
-            values = {"tp": tp, "cp": cp, "micro_batch_size": size, "ep": ep, "etp": etp}
-            layout = make_layout(job, {**values, **pins})
-            layer = layer_time(job, gpu, layout, usual_overlaps(job, gpu, layout).tp, FITTED)
-            for pp, count in micro_batches.items():
-                if gpus % (etp * ep * pp):
-                    continue
-                for vp in pipelines[pp]:
-                    if vp == 1 or count >= pp:
-                        position += 1
-                        yield _Candidate(least_step_s(job, layer, count, pp, vp), position, values, layer, pp, vp)

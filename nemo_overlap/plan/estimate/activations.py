@@ -38,13 +38,13 @@ def layer_bytes(job: Job, layout: Layout) -> float:
     return kept + attention_scores(job, layout) * (2 * value + 1)  # softmax, dropout and its mask
 
 
-def chunks_in_flight(job: Job, layout: Layout, rank: int) -> int:
+def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int) -> int:
     """Forward passes of a model chunk that a stage runs before its first backward pass, as in Megatron's schedules."""
-    later_stages, count = layout.pp - rank - 1, max(1, layout.micro_batches(job))
-    if not layout.interleaved:
-        return min(later_stages + 1, count)
-    group = job.knobs.microbatch_group_size_per_vp_stage or layout.pp
-    return min(2 * later_stages + (layout.vp - 1) * group + 1, count * layout.vp)
+    later_stages = pp - rank - 1
+    if pp == 1 or vp == 1:
+        return min(later_stages + 1, micro_batches)
+    group = job.knobs.microbatch_group_size_per_vp_stage or pp
+    return min(2 * later_stages + (vp - 1) * group + 1, micro_batches * vp)
 
 
 def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
@@ -59,4 +59,5 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
         working += layer  # the one that is being rebuilt or fetched
     if stage.rank == 0:
         working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
-    return chunk * chunks_in_flight(job, layout, stage.rank) + working
+    in_flight = chunks_in_flight(job, max(1, layout.micro_batches(job)), layout.pp, layout.vp, stage.rank)
+    return chunk * in_flight + working

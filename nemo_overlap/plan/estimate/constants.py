@@ -16,6 +16,7 @@ class Constants(NamedTuple):
     operand_exposure: float  # share of a matmul's own memory traffic that its arithmetic does not hide
     loss_bytes: float  # memory traffic of the cross-entropy, for each logit
     launch_s: float  # host time for each kernel, with Python's
+    grace_launch_s: float  # the same on a Grace CPU
     tp_drag: float  # compute lost for each second of TP communication beside it
     drag: float  # the same for any other transfer
     straggling: float  # share of a step lost to the slowest GPU, for each doubling of the GPUs

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nemo_overlap.plan.estimate import kernels
 from nemo_overlap.plan.estimate.constants import Constants
-from nemo_overlap.plan.estimate.links import group, left_exposed
+from nemo_overlap.plan.estimate.links import group, has_grace_cpu, left_exposed
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -46,7 +46,8 @@ def layer_time(job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: 
         "ep": _expert_traffic(job, gpu, layout),
     }
     busy = compute + sum(kind.exposed for kind in traffic.values())
-    host = 0 if layout.cuda_graphs else count * constants.launch_s
+    launch_s = constants.grace_launch_s if has_grace_cpu(gpu) else constants.launch_s
+    host = 0 if layout.cuda_graphs else count * launch_s
     # A soft maximum: runs of short kernels starve the GPU before the layer as a whole is bound by the host.
     whole = (busy**4 + host**4) ** (1 / 4)
     launch = max(0.0, whole - busy)

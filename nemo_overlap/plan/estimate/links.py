@@ -49,9 +49,13 @@ def group(job: Job, gpu: Gpu, size: int, stride: int) -> Group:
     return Group(size, min(near_rate, near * nic_rate), min(near_rate, nic_rate), near, near_rate, NETWORK_HOP_S)
 
 
+def has_grace_cpu(gpu: Gpu) -> bool:
+    return gpu.key.startswith(("gh", "gb"))
+
+
 def host_rate(gpu: Gpu) -> float:
-    """Bytes a second to the host's memory. GH and GB parts reach a Grace CPU over NVLink-C2C."""
-    return GRACE_MEMORY_RATE if gpu.key.startswith(("gh", "gb")) else PCIE_RATE
+    """Bytes a second to the host's memory."""
+    return GRACE_MEMORY_RATE if has_grace_cpu(gpu) else PCIE_RATE
 
 
 def left_exposed(transfer_s: float, compute_s: float, drag: float) -> float:

@@ -1,6 +1,7 @@
 """Peak memory of the worst rank."""
 
 from dataclasses import dataclass
+from math import inf
 
 from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, stage_bytes
 from nemo_overlap.plan.estimate.overlaps import Overlaps
@@ -21,6 +22,7 @@ from nemo_overlap.plan.layout import Layout
 GIB = 2**30
 FRAGMENTATION = 0.05  # the measured peaks reserve 3% to 9% more than they allocate
 CONTEXT_GIB = 3.0  # the CUDA context, libraries and NCCL's buffers: an allowance, not a measurement
+HOST_GIB = 200  # assumed free for each GPU's offloaded activations
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,30 @@ def fits(memory: Memory, gpu: Gpu) -> bool:
     return not gpu.memory_gib or memory.with_head_room_gib <= gpu.memory_gib  # a rehearsal's CPU states no limit
 
 
-def estimate_memory(
-    job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, *, precision_aware: bool = True, te_loss: bool = True
-) -> Memory:
-    """The keywords default to what our recipes run: the precision-aware optimizer and TE's fused cross-entropy."""
+def host_holds_offload(job: Job, layout: Layout) -> bool:
+    return layout.offload_layers * layer_bytes(job, layout) <= HOST_GIB * GIB
+
+
+def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float) -> float:
+    """A cheap upper bound on the layers' worth of activations that fit on one of `pp` stages, without FSDP."""
+    if not gpu.memory_gib:
+        return inf
+    model = job.model
+    held = sum(layer_parameters(job, layout)) * (gathered_weight_bytes(job) + gradient_bytes(job))
+    moments = 8 * (model.attention_parameters + model.mlp_parameters * max(model.experts, 1)) * pp / job.gpus
+    room = (gpu.memory_gib - CONTEXT_GIB) / (1 + FRAGMENTATION) * GIB - stage_layers * (held + moments)
+    return room / layer_bytes(job, layout)
+
+
+def estimate_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps) -> Memory:
+    """Unless the job's knobs say otherwise, with the precision-aware optimizer and TE's fused cross-entropy."""
     layer = layer_bytes(job, layout)
     userbuffers = _userbuffer_bytes(job, layout) if overlaps.tp else 0
     stages = [
         (
-            *_state_bytes(job, gpu, layout, stage, precision_aware),
+            *_state_bytes(job, gpu, layout, stage),
             stage_bytes(job, layout, stage, layer),
-            _logit_bytes(job, layout, overlaps, te_loss) if stage.last else 0,
+            _logit_bytes(job, layout, overlaps) if stage.last else 0,
             userbuffers,
         )
         for stage in distinct_stages(job, layout)
@@ -66,7 +81,7 @@ def estimate_memory(
     return Memory(*[part / GIB for part in max(stages, key=sum)])
 
 
-def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage, precision_aware: bool) -> tuple[float, float, float]:
+def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[float, float, float]:
     """Weights, gradients and optimizer state."""
     value, gradient, gathered = value_bytes(job), gradient_bytes(job), gathered_weight_bytes(job)
     linear, layer = stage.dense + stage.experts, sum(layer_parameters(job, layout))
@@ -83,15 +98,16 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage, precision_awa
     stand_ins = layer - layer_parameters(job, layout)[1] * (1 - layout.ep / max(job.model.experts, 1))
     stand_ins += embedding_parameters(job, layout) * stage.last
     gradients = (linear + stage.embeddings) * gradient + stand_ins * value
+    precision_aware = job.knobs.use_precision_aware_optimizer is not False
     remainders = precision_aware and job.precision == "bf16" and job.distributed_optimizer
     master = 0 if job.precision == "fp32" else 2 if remainders else 4
     return weights, gradients, (shard if job.distributed_optimizer else linear + stage.embeddings) * (8 + master)
 
 
-def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps, te_loss: bool) -> float:
+def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
     logits = layout.tokens_per_micro_batch(job) * job.model.vocab / layout.tp
     # TE's cross-entropy writes the gradient over the logits; Megatron's own works on an fp32 copy.
-    copy = 0 if te_loss and job.te_layers else 4 * logits
+    copy = 0 if job.te_layers and job.knobs.cross_entropy_fusion_impl != "native" else 4 * logits
     deferred = min(overlaps.deferred_micro_batches, layout.micro_batches(job))
     return max(1, deferred) * (logits * value_bytes(job) + hidden_state_bytes(job, layout)) + copy
 

@@ -69,9 +69,9 @@ def estimate_step(
     return step_from_layer(job, gpu, layout, overlaps, layer_time(job, gpu, layout, overlaps.tp, constants), constants)
 
 
-def least_step_s(job: Job, layer: LayerTime, micro_batches: int, pp: int, vp: int) -> float:
-    """A cheap lower bound on `step_s`: evenly loaded stages and their bubble, and nothing else."""
-    stage = job.model.layers * layer.whole / pp
+def least_step_s(job: Job, layer: LayerTime, micro_batches: int, pp: int, vp: int, recomputed: float) -> float:
+    """A cheap lower bound on `step_s`: evenly loaded stages and their bubble, with a `recomputed` share of layers."""
+    stage = job.model.layers * (layer.whole + recomputed * layer.forward) / pp
     slowest = stage + layer.output_layer / pp
     return (micro_batches * slowest + (pp - 1) * stage / vp) * (1 + _straggling(job, FITTED))
 
