@@ -39,8 +39,8 @@ PRIORS = Constants(
     loss_bytes=Prior(20, 0.5, 10, 40),  # from TE's kernel to Megatron's passes over an fp32 copy
     launch_s=Prior(50e-6, 0.5, 10e-6, 150e-6),
     grace_launch_s=Prior(70e-6, 0.5, 10e-6, 150e-6),
+    drag=Prior(0.13, 0.25, 0.05, 0.4),  # NCCL takes 16 of some 140 SMs
     tp_drag=Prior(0.35, 0.5, 0.05, 0.8),
-    drag=Prior(0.20, 0.5, 0.05, 0.6),
     straggling=Prior(0.004, 0.5, 0.0005, 0.015),
 )
 

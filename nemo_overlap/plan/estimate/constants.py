@@ -17,6 +17,6 @@ class Constants(NamedTuple):
     loss_bytes: float  # memory traffic of the cross-entropy, for each logit
     launch_s: float  # host time for each kernel, with Python's
     grace_launch_s: float  # the same on a Grace CPU
-    tp_drag: float  # compute lost for each second of TP communication beside it
-    drag: float  # the same for any other transfer
+    drag: float  # compute lost for each second of a transfer beside it, which takes SMs and memory bandwidth
+    tp_drag: float  # the same for TP, whose overlap also cuts each matmul into smaller ones
     straggling: float  # share of a step lost to the slowest GPU, for each doubling of the GPUs

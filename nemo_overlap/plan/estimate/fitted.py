@@ -3,23 +3,23 @@
 from nemo_overlap.plan.estimate.constants import Constants
 
 FITTED = Constants(
-    matmul_ampere=0.925,
-    matmul_hopper=0.816,
-    matmul_blackwell=0.667,
-    matmul_blackwell_ultra=0.876,
-    fp8_matmul=0.953,
-    mxfp8_matmul=0.947,
-    attention=0.649,
-    memory=0.631,
-    operand_exposure=0.415,
-    loss_bytes=23.9,
-    launch_s=5.62e-05,
-    grace_launch_s=8.97e-05,
-    tp_drag=0.41,
-    drag=0.325,
-    straggling=0.00413,
+    matmul_ampere=0.934,
+    matmul_hopper=0.808,
+    matmul_blackwell=0.655,
+    matmul_blackwell_ultra=0.867,
+    fp8_matmul=0.946,
+    mxfp8_matmul=0.958,
+    attention=0.627,
+    memory=0.621,
+    operand_exposure=0.423,
+    loss_bytes=22.4,
+    launch_s=6.06e-05,
+    grace_launch_s=8.92e-05,
+    drag=0.154,
+    tp_drag=0.415,
+    straggling=0.00454,
 )
 
 # Of tokens a second, over 189 published runs, leaving out one configuration at a time.
-MEDIAN_ERROR = 0.027
-P90_ERROR = 0.076
+MEDIAN_ERROR = 0.025
+P90_ERROR = 0.075

@@ -10,7 +10,7 @@ from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
 KERNEL_S = 5e-6  # a kernel's start and its last, partly filled wave of blocks
-ATTENTION_RAMP = 1024  # the sequence length at which fused attention reaches half its rate
+ATTENTION_RAMP = 512  # the sequence length at which fused attention reaches half its rate
 TILE_REUSE = 2048  # a large matmul reads its operands from memory again after so many rows or columns
 
 

@@ -20,7 +20,7 @@ from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
 GIB = 2**30
-FRAGMENTATION = 0.05  # the measured peaks reserve 3% to 9% more than they allocate
+FRAGMENTATION = 0.09  # the measured peaks reserve 3% to 9% more than they allocate, and a job must survive the worst
 CONTEXT_GIB = 3.0  # the CUDA context, libraries and NCCL's buffers: an allowance, not a measurement
 HOST_GIB = 200  # assumed free for each GPU's offloaded activations
 

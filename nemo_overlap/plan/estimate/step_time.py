@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import log2
 
-from nemo_overlap.plan.estimate.activations import layer_bytes
+from nemo_overlap.plan.estimate.activations import chunks_in_flight, layer_bytes
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.data_parallel import data_parallel_s
 from nemo_overlap.plan.estimate.fitted import FITTED, MEDIAN_ERROR, P90_ERROR
@@ -27,6 +27,7 @@ from nemo_overlap.plan.layout import Layout
 __all__ = ["MEDIAN_ERROR", "P90_ERROR", "StepTime", "estimate_step", "least_step_s", "step_from_layer"]
 
 OPTIMIZER_BYTES = 40  # read and written for each parameter by the gradient's norm, clipping, Adam and the cast
+LIGHT_DRAG = 1 / 3  # registered buffers need about 5 SMs in place of 16, and offload only memory bandwidth
 STEP_OVERHEAD_S = 0.01  # the loss and the norm are reduced and read on the host, and the next batch is fetched
 
 
@@ -103,12 +104,13 @@ def step_from_layer(
     forward = first.layers * layer.forward + first.last * layer.output_layer / 3
     passes = forward, layers_s(first) + first.last * layer.output_layer - forward
     total["pp"], exposed["pp"] = _pipeline_s(job, gpu, layout, overlaps.p2p, passes, constants.drag)
-    total["dp"], exposed["dp"] = data_parallel_s(job, gpu, layout, overlaps, first, passes, constants.drag)
+    drag = constants.drag * (LIGHT_DRAG if layout.buffer_registration else 1)
+    total["dp"], exposed["dp"] = data_parallel_s(job, gpu, layout, overlaps, first, passes, drag)
 
     offload = 0.0
-    if layout.offload_layers:  # copy engines move it, so only the excess shows
+    if layout.offload_layers:
         transfer = layout.offload_layers * layer_bytes(job, layout) / host_rate(gpu)
-        offload = count * sum(left_exposed(transfer, pass_s, constants.drag / 4) for pass_s in passes)
+        offload = count * sum(left_exposed(transfer, pass_s, constants.drag * LIGHT_DRAG) for pass_s in passes)
 
     launch = (layers + again / 2) * layer.launch
     optimizer = _optimizer_bytes(job, layout, first) / memory_rate + STEP_OVERHEAD_S
@@ -134,16 +136,21 @@ def _pipeline_s(
         return 0, 0
     share = layout.tokens_per_micro_batch(job) * job.model.hidden * value_bytes(job) / layout.tp
     send = group(job, gpu, pp, max(1, layout.gpus // pp)).send_s(share)
-    chunks, fill_and_flush = max(1, layout.micro_batches(job)) * vp, 2 * (pp - 1) * send
-    each = sum(left_exposed(send, pass_s / vp, drag) for pass_s in passes_s) if overlap else 2 * send
-    return fill_and_flush + chunks * 2 * send, fill_and_flush + chunks * each
+    count = max(1, layout.micro_batches(job))
+    total = 2 * send * (count * vp + pp - 1)
+    if not overlap:
+        return total, total
+    # Unless asked, Megatron overlaps only the steady phase: the sends of the warm-up and of the flush block.
+    blocking = 0 if job.knobs.overlap_p2p_comm_warmup_flush else chunks_in_flight(job, count, pp, vp, pp - 1) - 1
+    hidden = sum(send - left_exposed(send, pass_s / vp, drag) for pass_s in passes_s)
+    return total, total - (count * vp - blocking) * hidden
 
 
 def _fsdp_copy_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> float:
-    """For each micro-batch. NeMo's FSDP has no fused accumulation, so gradients are copied into a zeroed bucket."""
+    """For each micro-batch. NeMo's FSDP has no fused accumulation, so gradients are copied into their bucket."""
     transposes = job.fp8 and not gpu.blackwell_or_newer and not layout.keep_fp8_transpose_cache
     held = stage.dense + stage.experts + stage.embeddings
-    return held * (value_bytes(job) + 2 * gradient_bytes(job) + 2 * transposes)
+    return held * (value_bytes(job) + 2 * transposes)
 
 
 def _optimizer_bytes(job: Job, layout: Layout, stage: Stage) -> float:
