@@ -7,10 +7,11 @@ from typing import Any
 from nemo_overlap.plan.keys import KEYS, parse_keys
 from nemo_overlap.plan.recipe import RECIPES, Recipe
 
-# The annotations are Any so that the `nemo` command hands values over as typed, and `**misspelt` lets an unknown key
-# reach our parser, which names the nearest valid one.
+# The `nemo` command parses by annotation. Any lets values through as typed, except that it turns `none` into None.
+# `**misspelt` lets an unknown key reach our parser, which names the nearest valid one.
+_WORDS = ("name", "dir", "data_path", "tokenizer", "recompute")
 _SIGNATURE = Signature(
-    [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=Any) for key in KEYS]
+    [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=str if key in _WORDS else Any) for key in KEYS]
     + [Parameter("misspelt", Parameter.VAR_KEYWORD, annotation=Any)]
 )
 

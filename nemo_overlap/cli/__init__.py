@@ -1,0 +1,1 @@
+"""The `nemo-overlap` command."""

@@ -1,0 +1,1 @@
+"""Fiddle graphs: builds ours, reads any, and writes a plan into one."""

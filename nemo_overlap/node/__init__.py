@@ -1,0 +1,1 @@
+"""What runs on a compute node before torch is imported."""

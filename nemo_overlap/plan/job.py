@@ -1,6 +1,6 @@
 """What is to be trained: everything that is fixed at submission, whichever GPU the job lands on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 PRECISIONS = ("bf16", "fp16", "fp8", "mxfp8")
@@ -68,6 +68,7 @@ class Knobs:
     variable_seq_lengths: bool | None = None
     rampup_batch_size: list[int] | None = None
     multi_latent_attention: bool | None = None
+    attention_backend: str | None = None
     mtp_num_layers: int | None = None
     tp_comm_overlap_rs_dgrad: bool | None = None
     overlap_p2p_comm_warmup_flush: bool | None = None
@@ -92,6 +93,12 @@ class Knobs:
     use_megatron_fsdp: bool | None = None
     save_ckpt_format: str | None = None
     init_model_with_meta_device: bool | None = None
+    data_parallel_sharding_strategy: str | None = None
+    average_in_collective: bool | None = None
+    cross_entropy_fusion_impl: str | None = None
+    use_precision_aware_optimizer: bool | None = None
+    check_for_nan_in_grad: bool | None = None
+    log_every_n_steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -109,10 +116,13 @@ class Job:
     variants: tuple[Variant, ...] = ()
     published_seq_length: int | None = None  # what the variants were measured at
     deferral_limit: int | None = None  # NVIDIA's, where its recipe defers the embedding's weight gradient
+    samples_per_gpu: float | None = None  # set where the global batch follows the GPU count
     model_seq_length: int | None = None  # None: the same as the data's
     adapters: bool = False  # LoRA and its kin: most weights are frozen
     ragged_batches: bool = False  # the data pads each batch to its own length
     te_layers: bool = True  # False with Megatron's local layer spec
+    synthetic_data: bool = False
+    loses_checkpoints: bool = False  # real data, and no folder that outlives the job
     rehearsal: bool = False
     launcher: str | None = None  # "torchrun", where that is known
     knobs: Knobs = field(default_factory=Knobs)
@@ -128,3 +138,10 @@ class Job:
     @property
     def distributed_optimizer(self) -> bool:
         return self.knobs.use_distributed_optimizer is not False
+
+    def on_nodes(self, num_nodes: int, gpus_per_node: int | None = None) -> "Job":
+        """The same job at another size. A global batch that is not pinned follows the GPU count."""
+        resized = replace(self, num_nodes=num_nodes, gpus_per_node=gpus_per_node or self.gpus_per_node)
+        if self.samples_per_gpu is None:
+            return resized
+        return replace(resized, global_batch_size=max(1, round(self.samples_per_gpu * resized.gpus)))

@@ -50,6 +50,8 @@ SETTING_KEYS: dict[str, Parser] = {
     "wgrad_deferral_limit": count(-1, MAX_GPUS),
 }
 
+CALLBACK_KEYS = (*SETTING_KEYS, "link_gbps", "strict")
+
 KEYS: dict[str, Parser] = {
     "name": text,
     "dir": text,

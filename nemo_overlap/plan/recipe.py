@@ -23,9 +23,9 @@ class Recipe:
     variants: tuple[Variant, ...]
     deferral_limit: int | None = None
 
-    def batch_for(self, gpus: int) -> int:
-        """The global batch where none is pinned: as many samples for each GPU as at the default size."""
-        return max(1, self.global_batch_size * gpus // self.gpus)
+    @property
+    def published_on(self) -> list[str]:
+        return list(dict.fromkeys(variant.gpu for variant in self.variants))
 
 
 RECIPES: dict[str, Recipe] = {}

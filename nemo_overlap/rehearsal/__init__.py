@@ -1,0 +1,1 @@
+"""Trains with the real NeMo and Megatron on CPU ranks. Never loaded in a GPU run."""

@@ -1,0 +1,1 @@
+"""Goes on PYTHONPATH where no command can be put in front of the job."""

@@ -1,0 +1,66 @@
+"""Parses the command line. Exit status: 0 when the job can run, 1 when it cannot, 2 for a wrong call."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from nemo_overlap import __version__
+from nemo_overlap.cli import commands
+from nemo_overlap.plan.findings import JobError
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="nemo-overlap",
+        description="Says how a NeMo job will overlap its communication, and why. Needs no GPU, except to probe one.",
+        epilog="example: nemo-overlap explain llama3_70b_perf --gpu b200",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Callable[[argparse.Namespace], int], example: str) -> argparse.ArgumentParser:
+        epilog = f"example: nemo-overlap {name} {example}"
+        command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
+        command.set_defaults(run=run)
+        if name != "exec":
+            command.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+        if name in ("explain", "search", "exec"):
+            command.add_argument("recipe", help="a name from `nemo-overlap list`")
+            command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
+        if name in ("explain", "search"):
+            target = command.add_mutually_exclusive_group()
+            target.add_argument("--gpu", help="a key such as h100, or the name that nvidia-smi prints")
+            target.add_argument("--hardware", metavar="FILE", help="the output of `nemo-overlap probe --json`")
+        return command
+
+    add("list", commands.list_recipes, "--json")
+    add("explain", commands.explain, "llama3_70b_perf --gpu h100 num_nodes=16 precision=fp8")
+    search = add("search", commands.search_layouts, "llama3_70b_perf --gpu h200 num_nodes=12 --top 5")
+    search.add_argument("--top", default="10", metavar="K", help="how many layouts to show (default: 10)")
+    add("probe", commands.probe_node, "--json > node.json")
+    add("exec", commands.exec_command, "llama3_70b_perf num_nodes=8 -- torchrun --nnodes 8 train.py")
+    return parser, dict(subparsers.choices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    command: list[str] = []
+    if words[:1] == ["exec"] and "--" in words:
+        split = words.index("--")
+        words, command = words[:split], words[split + 1 :]
+    parser, by_name = _parser()
+    # Only a parser without sub-commands lets options stand between the key=value words.
+    chosen = by_name.get(words[0]) if words else None
+    arguments = chosen.parse_intermixed_args(words[1:]) if chosen else parser.parse_args(words)
+    arguments.command = command
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except JobError as problem:
+        print(problem, file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,137 @@
+"""Plans and probes for people. rich drops the colours for NO_COLOR and for pipes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from nemo_overlap.node.probe import Probe
+from nemo_overlap.plan.findings import Finding
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.plan import Plan, brief
+from nemo_overlap.plan.recipe import Recipe
+
+_SECTIONS = {"layout": "Layout", "settings": "Overlap", "companions": "Other settings", "env": "Environment"}
+_LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
+_ORIGIN_STYLES = {"published": "green", "derived": "cyan", "estimated": "yellow", "user": "magenta"}
+_BAR_WIDTH = 50
+
+
+def _console() -> Console:
+    # Users' text stays text, and a pipe gets lines that are wide enough to grep.
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 140)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> Table:
+    grid = Table(box=None, title=title, title_justify="left", title_style="bold", header_style="dim")
+    for header in headers:
+        grid.add_column(header, overflow="fold")
+    for row in rows:
+        grid.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+    return grid
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    out = _console()
+    for finding in findings:
+        label = Text(f"{finding.level} [{finding.code}]", _LEVEL_STYLES[finding.level])
+        out.print(Text.assemble(label, f" {finding.message}"), soft_wrap=True)
+
+
+def print_recipes(recipes: Iterable[Recipe]) -> None:
+    headers = ("recipe", "parameters", "GPUs", "batch", "sequence", "published layouts on")
+    rows = [
+        (
+            r.name,
+            f"{r.model.parameters / 1e9:.1f} B",
+            r.gpus,
+            r.global_batch_size,
+            r.seq_length,
+            " ".join(r.published_on),
+        )
+        for r in recipes
+    ]
+    _console().print(_table(headers, rows), f"\nKnown GPUs: {', '.join(GPUS)}")
+
+
+def print_probe(node: Probe) -> None:
+    rows = {
+        "GPUs": f"{node.count} x {node.name}",
+        "planned as": node.gpu.key,
+        "compute capability": ".".join(map(str, node.capability)),
+        "memory": f"{node.memory_mib} MiB",
+        "NVLink fabric": node.fabric or "none between nodes",
+        "active NICs": ", ".join(f"{nic} {rate:g} Gb/s" for nic, rate in node.nics.items()) or "none seen",
+    }
+    _console().print(_table(("this node", ""), rows.items()))
+
+
+def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None:
+    if not plans:
+        return
+
+    def row(plan: Plan) -> tuple[str, ...]:
+        layout, estimate = plan.layout, plan.estimate
+        savers = {"recompute": layout.recompute_layers or layout.recompute, "offload": layout.offload_layers or "none"}
+        described = " ".join([str(layout), *(f"{name}:{how}" for name, how in savers.items() if how != "none")])
+        speed = ("-", "-", "-")
+        if step := estimate["step_s"]:
+            exposed = sum(estimate["exposed_communication_s"].values()) / step
+            speed = (f"{estimate['tokens_per_s_per_gpu']:,.0f}", f"{estimate['mfu']:.0%}", f"{exposed:.1%}")
+        return described, str(layout.micro_batch_size), *speed, f"{estimate['peak_memory_gib']:.0f} GiB"
+
+    out = _console()
+    headers = ("#", "layout", "micro-batch", "tokens/s/GPU", "MFU", "exposed comm.", "memory")
+    title = "Estimates (from a model, not measurements), fastest first"
+    out.print(_table(headers, ((rank, *row(plan)) for rank, plan in enumerate(plans, 1)), title))
+    out.print()
+    for rank, line in enumerate(launch_lines, 1):
+        out.print(f"{rank:>3}  {line}", soft_wrap=True)
+
+
+def print_plan(plan: Plan) -> None:
+    out = _console()
+    out.print(Text(plan.title, "bold"))
+    for section, values in plan.sections().items():
+        if rows := _rows(plan, values):
+            out.print()
+            out.print(_table(("setting", "value", "origin", "why"), rows, _SECTIONS[section]))
+    out.print()
+    if plan.estimate["peak_memory_gib"] is not None:
+        _print_estimate(plan.estimate, out)
+        out.print()
+    print_findings(plan.findings)
+    out.print(Text("The job can run.", "green") if plan.ok else Text("The job cannot run.", "bold red"))
+
+
+def _rows(plan: Plan, values: dict[str, Any]) -> list[tuple[str, str, Text, str]]:
+    """Values that share a reason share a row."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name in values:
+        groups.setdefault((plan.reasons[name], plan.origins.get(name, "")), []).append(name)
+    rows = []
+    for (reason, origin), names in groups.items():
+        shown = [brief(values[name]) for name in names]
+        if isinstance(values[names[0]], dict):
+            shown = shown[0].split()
+        rows.append(("\n".join(names), "\n".join(shown), Text(origin, _ORIGIN_STYLES.get(origin, "")), reason))
+    return rows
+
+
+def _print_estimate(estimate: dict[str, Any], out: Console) -> None:
+    out.print(Text("Estimate (from a model, not a measurement)", "bold"))
+    out.print(f" peak memory {estimate['peak_memory_gib']:.0f} GiB")
+    if (step := estimate["step_s"]) is None:
+        out.print(" no estimate of speed: this GPU's peak rate is unknown")
+        return
+    out.print(
+        f" {estimate['tokens_per_s_per_gpu']:,.0f} tokens/s a GPU, {step:.2f} s a step, MFU {estimate['mfu']:.0%}"
+        f" (error on published runs: {estimate['median_error']:.0%} at the median,"
+        f" {estimate['p90_error']:.0%} at the 90th percentile)"
+    )
+    for name, seconds in estimate["step_parts_s"].items():
+        if (share := seconds / step) >= 0.0005:
+            out.print(Text.assemble(f" {name:>12} {share:6.1%} ", Text("#" * round(share * _BAR_WIDTH), "blue")))

@@ -1,0 +1,65 @@
+"""Turns one of our recipes into the small twin that CPU ranks can train."""
+
+from typing import Any
+
+import fiddle as fdl
+import nemo_run as run
+import torch
+
+from nemo_overlap.plan.job import Job
+from nemo_overlap.rehearsal.data import CountingData
+from nemo_overlap.rehearsal.layers import cpu_layer_spec
+from nemo_overlap.rehearsal.progress import Progress
+from nemo_overlap.rehearsal.trainer import RehearsalTrainer
+from nemo_overlap.training.callback import CommOverlapCallback
+from nemo_overlap.training.fields import is_a
+
+_STEPS = 20
+_LEARNING_RATE = 1e-2
+_NEEDS_A_GPU = (
+    *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
+    *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
+    "use_transformer_engine_full_layer_spec",
+    "deallocate_pipeline_outputs",  # gloo may still be sending the output that this frees
+)
+
+
+def shrink(graph: Any, job: Job, keys: dict[str, Any]) -> None:
+    model = job.model
+    fdl.assign(
+        graph.model.config,
+        **dict.fromkeys(_NEEDS_A_GPU, False),
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        ffn_hidden_size=model.ffn,
+        num_moe_experts=model.experts or None,
+        vocab_size=None if "tokenizer" in keys else model.vocab,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=torch.float32,
+        bf16=False,
+        use_cpu_initialization=True,
+        gradient_accumulation_fusion=True,  # the stand-in has Apex's kernel, which deferral needs
+        transformer_layer_spec=cpu_layer_spec,
+    )
+
+    if job.synthetic_data:
+        fdl.update_callable(graph.data, CountingData)
+    else:
+        graph.data.split = "100,0,0"  # a small file has too few documents to share out
+    fdl.assign(graph.data, num_workers=0, pin_memory=False)
+
+    trainer, steps = graph.trainer, keys.get("max_steps", _STEPS)
+    fdl.update_callable(trainer, RehearsalTrainer)
+    fdl.assign(trainer, accelerator="cpu", max_steps=steps, val_check_interval=steps, logger=False)
+    fdl.assign(trainer, enable_progress_bar=False, enable_model_summary=False)
+    fdl.assign(trainer.strategy, process_group_backend="gloo", ckpt_async_save=False)
+    trainer.callbacks = [cb for cb in trainer.callbacks if is_a(cb, CommOverlapCallback)] + [run.Config(Progress)]
+    graph.log.tensorboard = None
+
+    lr = keys.get("lr", _LEARNING_RATE)
+    graph.optim.config.lr = lr
+    fdl.assign(graph.optim.lr_scheduler, warmup_steps=0, min_lr=lr / 10)

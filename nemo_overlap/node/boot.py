@@ -1,0 +1,100 @@
+"""The boot stage: probes the GPU, resolves the plan and sets its variables, all before torch is imported."""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from nemo_overlap.node.agreement import Vote, sign_roster
+from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission, Task
+from nemo_overlap.node.probe import node_name, probe
+from nemo_overlap.plan.environment import MANAGED, script_environment
+from nemo_overlap.plan.findings import JobError, error, raise_errors
+
+
+def say(message: str) -> None:
+    # One write, so that the lines of many tasks do not interleave.
+    sys.stderr.write(f"nemo-overlap: {message}\n")
+    sys.stderr.flush()
+
+
+def look_around(task: Task, in_time: bool = True) -> Node:
+    inherited = {name: os.environ[name] for name in MANAGED if name in os.environ and name not in task.request.env}
+    return Node(task, None if task.job and task.job.rehearsal else probe(), inherited, in_time)
+
+
+def boot(task: Task, roster: Path | None = None) -> Node:
+    """Prepares this process's environment for `task`. Raises JobError if the task cannot run here."""
+    node = look_around(task)
+    first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
+    if task.job:
+        plan = node.plan(task.job, task.request)
+        if roster:
+            sign_roster(roster, Vote.of(plan))
+        env, findings, title = plan.env, plan.findings, plan.title
+    else:
+        ledger = script_environment(task.request, node.hardware)
+        env, findings, title = ledger.env, tuple(ledger.findings), f"a script on {node.hardware.gpu.key}"
+    raise_errors(findings)
+    os.environ.update(env)
+    os.environ[NODE_VARIABLE] = node.encode()
+
+    lines = [f"{node_name()}: {title}; {' '.join(f'{name}={value}' for name, value in env.items())}"]
+    lines += [str(finding) for finding in findings if first or finding.code == "node-differs"]
+    say("\n".join(lines))
+    return node
+
+
+def submitted_task(command: Sequence[str]) -> Task:
+    """The task that `command` runs. NeMo-Run numbers the files of a group's tasks NAME-0, NAME-1 and so on."""
+    tasks = Submission.decode(os.environ.get(JOB_VARIABLE, "")).tasks
+    if len(tasks) == 1:
+        return tasks[0]
+    numbered = re.search(r"-(\d+)(?:_fn_or_script|\.sh)\b", " ".join(command))
+    if numbered and int(numbered[1]) < len(tasks):
+        return tasks[int(numbered[1])]
+    # A script that is given by its path carries no number, and all scripts of a group get the same treatment.
+    return next((task for task in tasks if task.job is None), tasks[0])
+
+
+def replace_process(command: Sequence[str]) -> NoReturn:
+    # Python ignores these two, and a program that it becomes would inherit that.
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as problem:
+        raise JobError(error("bad-command", f"Cannot run {command[0]!r}: {problem.strerror}. Check PATH.")) from None
+
+
+def node_for(digest: str) -> Node | None:
+    """What this process knows of its node, if it runs the task with this digest. None on a login node."""
+    node = Node.of_this_process()
+    if node and node.task.digest == digest:
+        return node
+    tasks = Submission.decode(os.environ[JOB_VARIABLE]).tasks if JOB_VARIABLE in os.environ else ()
+    if task := next((task for task in tasks if task.digest == digest), None):
+        node = look_around(task, in_time=False)  # an executor without a boot stage: late for variables, not layouts
+        os.environ[NODE_VARIABLE] = node.encode()
+        return node
+    return None
+
+
+def main(shipped_to: str | None = None) -> NoReturn:
+    """What srun starts in front of each task's own command. `shipped_to` holds the job's copy of this package."""
+    command = sys.argv[1:]
+    step = ".".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
+    try:
+        boot(submitted_task(command), Path(shipped_to, "roster", step) if shipped_to else None)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shipped_to, os.environ.get("PYTHONPATH")]))
+        replace_process(command)
+    except JobError as problem:
+        say(f"{node_name()} cannot start the job.\n{problem}")
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

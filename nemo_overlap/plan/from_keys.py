@@ -1,0 +1,97 @@
+"""From a recipe and the user's keys to a job and a request, without NeMo."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from nemo_overlap.plan.findings import JobError, error
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.job import Job, Knobs, Model
+from nemo_overlap.plan.keys import LAYOUT_KEYS, MAX_GPUS, SETTING_KEYS, only
+from nemo_overlap.plan.recipe import Recipe
+from nemo_overlap.plan.request import Request
+
+
+def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
+    _check_combination(recipe, keys)
+    request = Request(only(keys, LAYOUT_KEYS), only(keys, SETTING_KEYS), strict=keys.get("strict", False))
+    gpu = keys.get("gpu", "auto")
+    gpus_per_node = keys.get("num_gpus_per_node") or (GPUS[gpu].gpus_per_node if gpu in GPUS else 8)
+    num_nodes = keys.get("num_nodes") or math.ceil(recipe.gpus / gpus_per_node)
+    if num_nodes * gpus_per_node > MAX_GPUS:
+        message = f"{num_nodes:,} nodes x {gpus_per_node} GPUs are over the limit of {MAX_GPUS:,}. Lower num_nodes."
+        raise JobError(error("bad-value", message))
+    job = Job(
+        model=recipe.model,
+        num_nodes=num_nodes,
+        gpus_per_node=gpus_per_node,
+        global_batch_size=keys.get("global_batch_size", recipe.global_batch_size),
+        samples_per_gpu=None if "global_batch_size" in keys else recipe.global_batch_size / recipe.gpus,
+        seq_length=keys.get("seq_length", recipe.seq_length),
+        precision=keys.get("precision", "bf16"),
+        grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", False),
+        link_gbps=keys.get("link_gbps"),
+        gpu=gpu,
+        recipe=recipe.name,
+        variants=recipe.variants,
+        published_seq_length=recipe.seq_length,
+        deferral_limit=recipe.deferral_limit,
+        synthetic_data="data_path" not in keys,
+        loses_checkpoints="data_path" in keys and "dir" not in keys and not keys.get("rehearse"),
+        knobs=Knobs(moe_pad_expert_input_to_capacity=keys.get("token_dropping"), use_sharp=keys.get("sharp")),
+    ).on_nodes(num_nodes)
+    return _small_twin(job, request, keys) if keys.get("rehearse") else (job, request)
+
+
+def _check_combination(recipe: Recipe, keys: Mapping[str, Any]) -> None:
+    if "data_path" in keys and "tokenizer" not in keys:
+        message = (
+            f"data_path={keys['data_path']!r} needs the tokenizer that made it, which is saved with each checkpoint. "
+            "Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
+        )
+        raise JobError(error("tokenizer-missing", message))
+    if keys.get("token_dropping") and not recipe.model.experts:
+        raise JobError(error("bad-value", f"token_dropping=True needs experts, and {recipe.name} has none. Drop it."))
+
+
+def _small_twin(job: Job, request: Request, keys: Mapping[str, Any]) -> tuple[Job, Request]:
+    """The same architecture, small enough for a few CPU ranks, laid out to use every overlap that they can run."""
+    pins, model = request.layout, job.model
+    tp, cp, num_nodes = pins.get("tp", 1), pins.get("cp", 1), keys.get("num_nodes", 1)
+    needed = tp * pins.get("pp", 1) * max(cp, pins.get("ep", 1))
+    gpus_per_node = keys.get("num_gpus_per_node") or math.ceil(needed * max(1, 4 // needed) / num_nodes)
+    ranks = num_nodes * gpus_per_node
+    pp = pins.get("pp", 2 if ranks % (2 * needed) == 0 else 1)
+    unbatched = request.settings.get("overlap_p2p_comm") is not False and not request.settings.get("batch_p2p_comm")
+    vp = pins.get("vp", 2 if pp > 2 or (pp == 2 and unbatched) else 1)
+    dp = max(1, ranks // (tp * pp * cp))
+    layout = {"pp": pp, "vp": vp, "micro_batch_size": 2, "ep": 2 if model.experts and dp % 2 == 0 else 1} | pins
+    twin = Model(
+        layers=math.lcm(4, min(pp * vp, 64)),
+        hidden=64,
+        heads=8,
+        kv_heads=8 if model.kv_heads == model.heads else 4,
+        ffn=256,
+        vocab=256,
+        gated_mlp=model.gated_mlp,
+        experts=min(model.experts, 4),
+        experts_per_token=model.experts_per_token,
+        tied_embeddings=model.tied_embeddings,
+        head_dim=8,
+    )
+    return replace(
+        job,
+        model=twin,
+        num_nodes=num_nodes,
+        gpus_per_node=gpus_per_node,
+        global_batch_size=keys.get("global_batch_size", math.lcm(16, layout["micro_batch_size"] * dp * pp)),
+        samples_per_gpu=None,
+        seq_length=keys.get("seq_length", 32),
+        precision=keys.get("precision", "fp32"),
+        grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", "precision" not in keys),
+        variants=(),
+        deferral_limit=job.deferral_limit and 3,  # under the micro-batch count, so that both paths run
+        te_layers=False,
+        rehearsal=True,
+    ), replace(request, layout=layout)

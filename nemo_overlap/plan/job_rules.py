@@ -1,0 +1,128 @@
+"""Rules on the settings around the overlap, which Megatron checks late, or not at all."""
+
+from collections.abc import Iterator
+
+from nemo_overlap.plan.findings import Finding, error, note, suggest, warning
+from nemo_overlap.plan.hardware import CPU, GPUS, Gpu, Hardware
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.layout import Layout
+
+_CP_COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_GPU_ONLY = ("fsdp", "cuda_graphs", "offload_layers", "buffer_registration")
+
+
+def hardware_findings(job: Job, gpu: Gpu) -> Iterator[Finding]:
+    """What does not depend on the layout."""
+    if not gpu.supports(job.precision):
+        able = [key for key, other in GPUS.items() if other.supports(job.precision)]
+        way_out = f"Use precision={'bf16' if gpu.supports('bf16') else 'fp16'}, or one of {', '.join(able)}."
+        yield error("precision-unsupported", f"{gpu.key} cannot compute in {job.precision}. {way_out}")
+    if gpu is not CPU and gpu.key not in GPUS:
+        message = (
+            f"{gpu.key} is not in our table. It is treated by its compute capability, {gpu.capability[0]}."
+            f"{gpu.capability[1]}, like a {gpu.like} without NVLink, and gets no estimate of speed."
+        )
+        yield warning("unlisted-gpu", message)
+    if gpu.rack_scale and job.gpus_per_node > gpu.gpus_per_node:
+        message = f"A {gpu.key} node has {gpu.gpus_per_node} GPUs, not {job.gpus_per_node}. Set num_gpus_per_node."
+        yield warning("gpus-per-node", message)
+
+
+def setting_findings(job: Job, hardware: Hardware, layout: Layout) -> Iterator[Finding]:
+    """`job.knobs` must already hold the companions that the plan sets."""
+    yield from _companion_errors(job, layout)
+    yield from _expert_findings(job)
+    if layout.cp > 1:
+        yield from _context_findings(job, hardware, layout)
+    if job.precision == "mxfp8" and job.knobs.reuse_grad_buf_for_mxfp8_param_ag:
+        yield error(
+            "mxfp8-reuses-gradient-buffer",
+            "With reuse_grad_buf_for_mxfp8_param_ag=True, NeMo never copies the updated weights back, and the loss "
+            "stalls or becomes NaN. Turn off that and fp8_param_gather in trainer.plugins.",
+        )
+    if job.model_seq_length not in (None, job.seq_length):
+        longer = job.seq_length > (job.model_seq_length or 0)
+        yield (warning if longer else note)(
+            "seq-length-mismatch",
+            f"The data has {job.seq_length} tokens a sample and the model is configured for {job.model_seq_length}. "
+            "Set model.config.seq_length too, unless that is meant.",
+        )
+    on_gpu_only = [name for name in _GPU_ONLY if getattr(layout, name)] + ["fp16"] * (job.precision == "fp16")
+    if job.rehearsal and on_gpu_only:
+        yield error("rehearsal-needs-gpu", f"A CPU cannot rehearse {', '.join(on_gpu_only)}. Leave that out.")
+    if job.loses_checkpoints:
+        yield warning(
+            "dir-not-kept",
+            "No dir is set, so checkpoints go to a folder that is new for each submission, and a resubmitted job "
+            "starts again from step 0. Set dir to a folder that outlives the job.",
+        )
+
+
+def _companion_errors(job: Job, layout: Layout) -> Iterator[Finding]:
+    knobs = job.knobs
+    if layout.cuda_graphs and not knobs.use_te_rng_tracker:
+        yield error("cuda-graphs-companions", "CUDA graphs need trainer.strategy.use_te_rng_tracker=True. Set it.")
+    if knobs.enable_cuda_graph:
+        yield error(
+            "cuda-graphs-companions",
+            "enable_cuda_graph=True fails when NeMo validates the config a second time. "
+            "Set model.config.cuda_graph_impl='local' in its place.",
+        )
+    if not layout.fsdp:
+        return
+    missing = {
+        "trainer.strategy.ddp.use_megatron_fsdp=True": not knobs.use_megatron_fsdp,
+        "trainer.strategy.save_ckpt_format='fsdp_dtensor'": knobs.save_ckpt_format != "fsdp_dtensor",
+    }
+    if any(missing.values()):
+        yield error("fsdp-companions", f"FSDP also needs {' and '.join(k for k, v in missing.items() if v)}.")
+    if not knobs.init_model_with_meta_device:
+        yield warning(
+            "fsdp-companions",
+            "Without model.config.init_model_with_meta_device=True, each GPU builds the whole model before FSDP "
+            "shards it. Set it, unless the model fits on one GPU.",
+        )
+
+
+def _expert_findings(job: Job) -> Iterator[Finding]:
+    knobs = job.knobs
+    for name in ("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"):
+        if getattr(knobs, name):
+            message = f"{name}=True needs a forward step that returns a schedule plan, which NeMo lacks. Turn it off."
+            yield error("expert-overlap-unsupported", message)
+    if not knobs.moe_shared_expert_overlap:
+        return
+    if not knobs.moe_shared_expert_intermediate_size:
+        yield note("shared-expert-overlap", "moe_shared_expert_overlap=True does nothing: no expert is shared.")
+    elif knobs.moe_token_dispatcher_type != "alltoall" or "shared_experts" in (knobs.recompute_modules or ()):
+        yield error(
+            "shared-expert-overlap",
+            "moe_shared_expert_overlap=True needs the alltoall dispatcher (this is "
+            f"{knobs.moe_token_dispatcher_type}) and no recompute of shared_experts. Change those, or turn it off.",
+        )
+
+
+def _context_findings(job: Job, hardware: Hardware, layout: Layout) -> Iterator[Finding]:
+    if not (hardware.transformer_engine and job.te_layers):
+        yield error("cp-needs-te", f"CP {layout.cp} needs Transformer Engine's attention, on a GPU. Set cp=1.")
+    kind = job.knobs.cp_comm_type
+    if isinstance(kind, list | tuple):
+        message = "cp_comm_type is a list, which Megatron indexes from 1 and overruns at the last layer. Use a string."
+        yield error("cp-comm-type", message)
+    elif kind is not None and kind not in _CP_COMM_TYPES:
+        yield error("cp-comm-type", f"cp_comm_type={kind!r} is unknown. {suggest(str(kind), _CP_COMM_TYPES)}")
+    elif kind == "a2a+p2p":
+        yield error(
+            "cp-hierarchy-missing",
+            "NeMo builds no groups for cp_comm_type='a2a+p2p', so attention would silently cover only the local "
+            "shard. Use p2p or a2a.",
+        )
+    elif kind == "a2a" and job.model.kv_heads % (layout.tp * layout.cp):
+        yield error(
+            "cp-comm-type",
+            f"With cp_comm_type='a2a', TP x CP = {layout.tp * layout.cp} must divide the {job.model.kv_heads} KV "
+            "groups. Use p2p, or lower cp.",
+        )
+    if (sizes := job.knobs.hierarchical_context_parallel_sizes) and kind != "a2a+p2p":
+        message = f"NeMo does not pass hierarchical_context_parallel_sizes={sizes} on, so it does nothing. Remove it."
+        yield warning("cp-hierarchy-missing", message)

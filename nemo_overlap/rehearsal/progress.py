@@ -1,0 +1,43 @@
+"""Shows a rehearsal's loss, and at its end what it did and did not exercise."""
+
+from collections import Counter
+from typing import Any
+
+from lightning.pytorch.callbacks import Callback
+
+from nemo_overlap.rehearsal import stand_in
+from nemo_overlap.training.callback import CommOverlapCallback
+from nemo_overlap.training.ranks import gather
+
+_NEEDS_A_GPU = (
+    "tensor-parallel overlap (Transformer Engine's userbuffers) and context parallelism",
+    "the probe, the choice of a variant, and the CUDA and NCCL variables",
+    "FP8, CUDA graphs, FSDP, activation offload and the fused kernels",
+    "any figure for speed or memory",
+)
+
+
+class Progress(Callback):
+    """Plain lines, which read the same in a terminal, a pipe and a Slurm log."""
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.is_global_zero:
+            loss, norm = (float(trainer.callback_metrics[name]) for name in ("reduced_train_loss", "grad_norm"))
+            print(
+                f"step {trainer.global_step}/{trainer.max_steps}  loss: {loss:.4f}  grad norm: {norm:.4f}", flush=True
+            )
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        issued = sum(gather(stand_in.issued), Counter[str]())
+        if not trainer.is_global_zero:
+            return
+        plans = [callback.plan for callback in trainer.callbacks if isinstance(callback, CommOverlapCallback)]
+        lines = [
+            "Rehearsal finished. Exercised on the CPU, over gloo:",
+            *(f"  - {plan.title}" for plan in plans if plan),
+            "  - llm.pretrain, MegatronStrategy, Megatron's schedule and its optimizer",
+            *(f"  - {count} {kind}" for kind, count in sorted(issued.items())),
+            "Needs a GPU, and was not exercised:",
+            *(f"  - {item}" for item in _NEEDS_A_GPU),
+        ]
+        print("\n".join(lines), flush=True)

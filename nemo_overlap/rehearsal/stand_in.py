@@ -1,0 +1,109 @@
+"""Stands in for the GPU, so that Megatron's own schedules, buckets and optimizer run on the CPU.
+
+This patches torch for good, so it belongs only in a process that is one rank of a rehearsal.
+"""
+
+import contextlib
+import functools
+import sys
+import types
+from collections import Counter
+from typing import Any
+
+import torch
+from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.pipeline_parallel import p2p_communication, schedules
+from megatron.core.tensor_parallel import layers, random
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from torch.overrides import TorchFunctionMode
+
+issued: Counter[str] = Counter()
+"""The communication that this rank has started, by kind."""
+
+
+@functools.cache
+def install() -> None:
+    torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # Megatron's fused functions would take minutes to compile
+    _CudaIsCpu().__enter__()
+    _replace_cuda()
+    _replace_kernels()
+    _count_communication()
+
+
+def _on_cpu(value: Any) -> Any:
+    is_device = isinstance(value, str | torch.device)
+    return "cpu" if is_device and str(value).partition(":")[0] == "cuda" else value
+
+
+class _CudaIsCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
+            return args[0]
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return func(*args).replace("torch.", "torch.cuda.")  # the distributed optimizer compares these names
+        kwargs = {key: _on_cpu(value) for key, value in (kwargs or {}).items() if key != "pin_memory"}
+        return func(*map(_on_cpu, args), **kwargs)
+
+
+class _Stream:
+    """On the CPU everything has finished by the time that it returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def wait_stream(self, other: Any) -> None: ...
+    def synchronize(self) -> None: ...
+
+    def record_event(self) -> "_Stream":
+        return self
+
+
+def _replace_cuda() -> None:
+    vars(torch.cuda).update(
+        current_device=lambda: "cpu",
+        synchronize=lambda *_: None,
+        get_device_capability=lambda *_: (0, 0),
+        Stream=_Stream,
+        current_stream=_Stream,
+        default_stream=_Stream,
+        stream=lambda _: contextlib.nullcontext(),
+        get_rng_state=lambda *_: torch.get_rng_state(),
+        set_rng_state=lambda state, *_: torch.set_rng_state(state),
+    )
+    torch.nn.Module.cuda = lambda module, device=None: module
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def _accumulate_weight_gradient(inputs: Any, grad_output: Any, main_grad: Any) -> None:
+    main_grad.add_(grad_output.t().to(main_grad.dtype) @ inputs.to(main_grad.dtype))
+
+
+def _replace_kernels() -> None:
+    apex = types.ModuleType("fused_weight_gradient_mlp_cuda")
+    vars(apex).update(dict.fromkeys(("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"), _accumulate_weight_gradient))
+    sys.modules[apex.__name__] = layers.fused_weight_gradient_mlp_cuda = apex
+    layers._grad_accum_fusion_available = True
+    moe_utils.te_general_gemm = None  # Megatron leaves it undefined without TE
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+        tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+    )
+
+
+def _count_communication() -> None:
+    def count(owner: Any, name: str, kind: str, timed: bool = True) -> None:
+        original = getattr(owner, name)
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            asynchronous = kwargs.get("async_op") or not kwargs.get("wait_on_reqs", True)
+            issued[f"{'asynchronous' if asynchronous else 'blocking'} {kind}" if timed else kind] += 1
+            return original(*args, **kwargs)
+
+        setattr(owner, name, counted)
+
+    count(param_and_grad_buffer, "dist_reduce_scatter_func", "gradient reduce-scatters")
+    count(param_and_grad_buffer, "dist_all_gather_func", "parameter all-gathers")
+    count(layers, "dist_all_gather_func", "tensor-parallel all-gathers")
+    count(layers, "dist_reduce_scatter_func", "tensor-parallel reduce-scatters")
+    count(p2p_communication.P2PCommunicator, "_communicate", "pipeline exchanges")
+    count(token_dispatcher, "all_to_all", "expert all-to-alls")
+    count(schedules, "drain_embedding_wgrad_compute", "drains of deferred embedding gradients", timed=False)

@@ -1,0 +1,43 @@
+"""Two repairs to when Megatron reduces gradients. Both touch only the objects of the model being trained."""
+
+from typing import Any
+
+from megatron.core.utils import get_attr_wrapped_model
+
+from nemo_overlap.plan.findings import JobError, error
+
+
+def hold_deferred_bucket(last_chunk: Any) -> None:
+    """Makes deferred embedding gradients exact under `overlap_grad_reduce`.
+
+    Megatron starts reducing the output weight's bucket when the last backward pass ends, and only afterwards adds the
+    deferred part, which each rank then keeps to itself. So that bucket waits for `finish_grad_sync`, which the
+    schedule calls after the drain. Every other bucket overlaps as before.
+    """
+    model = get_attr_wrapped_model(last_chunk, "post_process", return_model_obj=True)
+    if not model.post_process:
+        return
+    group = getattr(last_chunk.module, "param_to_bucket_group", {}).get(model.output_layer.weight)
+    if group is None:
+        message = "Cannot find the output layer's gradient bucket. Set defer_embedding_wgrad_compute=False."
+        raise JobError(error("deferral-not-exact", message))
+    if "start_grad_sync" in vars(group):  # a second fit of the same model
+        return
+    start, finish = group.start_grad_sync, group.finish_grad_sync
+
+    def start_and_finish() -> None:
+        start()
+        finish()
+
+    group.start_grad_sync = lambda: None
+    group.finish_grad_sync = start_and_finish
+
+
+def align_gradient_reduction(chunks: Any) -> None:
+    """Lets the interleaved schedule start each chunk's reduction on all stages at once, as Megatron-LM does.
+
+    NeMo means to do this, but asks the DDP config for `align_grad_reduce`, a field that it does not have.
+    """
+    starters = [chunk.module.start_grad_sync for chunk in chunks]
+    for chunk in chunks:
+        chunk.config.grad_sync_func = chunk.config.grad_sync_func or starters
