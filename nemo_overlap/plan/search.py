@@ -34,7 +34,7 @@ def search(job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None) 
             layout = make_layout(job, {**values, "pp": pp, "vp": vp, "fsdp": fsdp, **pins})
             overlaps = usual_overlaps(job, gpu, layout)
             # Saving memory only adds time, so this spares most layouts the memory model.
-            if top and ranked and beaten(step_from_layer(job, rated, layout, overlaps, layer).step_s):
+            if top and len(ranked) >= top and beaten(step_from_layer(job, rated, layout, overlaps, layer).step_s):
                 continue
             if not is_valid(job, layout):
                 continue

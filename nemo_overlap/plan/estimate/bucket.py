@@ -9,6 +9,7 @@ from nemo_overlap.plan.layout import Layout
 CALL_S = 30e-6  # to launch one collective and wait on it
 TRANSFER_OVER_LATENCY = 9  # so that a bucket moves at 90% of the link's rate
 FEWEST_BUCKETS = 8  # the last one has no backward pass left to hide behind
+LARGEST = 2**29  # a GiB in bf16, at which measured collectives have reached their full rate
 
 
 def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
@@ -21,4 +22,4 @@ def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
     first = distinct_stages(job, layout)[0]
     bucketed = (first.dense + first.experts) / layout.vp + first.embeddings
     largest = 1 << max(0, int(bucketed / FEWEST_BUCKETS).bit_length() - 1)
-    return min(bandwidth_bound, largest)
+    return min(bandwidth_bound, largest, LARGEST)

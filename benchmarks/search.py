@@ -1,0 +1,37 @@
+"""Time and memory of the layout search, on the CPU. Run as `python -m benchmarks.search`."""
+
+import resource
+import sys
+import timeit
+from functools import partial
+
+import nemo_overlap.recipes  # noqa: F401  (fills RECIPES)
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.search import search
+
+
+def measure(name, gpus, top):
+    """The best of five, in seconds, and the number of layouts. The batch grows with the GPUs, as a recipe's does."""
+    recipe = RECIPES[name]
+    job = Job(recipe.model, gpus // 8, 8, recipe.global_batch_size * gpus // recipe.gpus, recipe.seq_length)
+    run = partial(search, job, GPUS["h100"], {}, top)
+    return min(timeit.repeat(run, number=1, repeat=5)), len(run())
+
+
+def main():
+    times = []
+    for gpus in (16_384, 163_840):
+        seconds, count = measure("llama31_405b_perf", gpus, top=None)
+        times.append(seconds)
+        print(f"Llama 3.1 405B on {gpus} H100s, all {count} layouts: {seconds:.3f} s")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"Ten times the GPUs: {times[1] / times[0]:.2f} times as long. Peak memory: {peak / 1e6:.0f} MB")
+    for name, recipe in RECIPES.items():
+        (first, _), (every, count) = measure(name, recipe.gpus, top=1), measure(name, recipe.gpus, top=None)
+        print(f"{name} on {recipe.gpus} H100s: the first in {first * 1e3:.0f} ms, {every / first:.0f}x for all {count}")
+
+
+if __name__ == "__main__":
+    main()
