@@ -31,7 +31,7 @@ _70B = Recipe(
         *measured("h100", "fp8", gpus=64, batch=128, tp=4, pp=8, vp=5),
         *measured("b200", "bf16", gpus=64, batch=128, tp=2, pp=4, cp=2, vp=5, cuda_graphs=True),
         *measured("b200", "fp8", gpus=64, batch=128, fsdp=True, recompute_layers=10, buffer_registration=True),
-        *measured("gb200", "bf16", gpus=64, batch=128, fsdp=True, offload_layers=20),
+        *measured("gb200", "bf16", gpus=64, batch=128, fsdp=True, recompute_layers=20),
         *measured("gb200", "fp8", gpus=64, batch=128, fsdp=True),
         *measured("gb200", "mxfp8", gpus=64, batch=256, source=BRIDGE_SUMMARY, tp=2, pp=4, vp=5),
         *measured("gb300", "fp8", gpus=64, batch=256, source=BRIDGE_SUMMARY, fsdp=True, micro_batch_size=2),

@@ -107,18 +107,12 @@ def print_plan(plan: Plan) -> None:
     out.print(Text("The job can run.", "green") if plan.ok else Text("The job cannot run.", "bold red"))
 
 
-def _rows(plan: Plan, values: dict[str, Any]) -> list[tuple[str, str, Text, str]]:
-    """Values that share a reason share a row."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for name in values:
-        groups.setdefault((plan.reasons[name], plan.origins.get(name, "")), []).append(name)
-    rows = []
-    for (reason, origin), names in groups.items():
-        shown = [brief(values[name]) for name in names]
-        if isinstance(values[names[0]], dict):
-            shown = shown[0].split()
-        rows.append(("\n".join(names), "\n".join(shown), Text(origin, _ORIGIN_STYLES.get(origin, "")), reason))
-    return rows
+def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str]]:
+    """A table's layers get a line each."""
+    return [
+        ("\n".join(values), "\n".join(" ".join(map(brief, values.values())).split()), Text(origin, _ORIGIN_STYLES.get(origin, "")), reason)
+        for values, origin, reason in plan.by_reason(section)
+    ]
 
 
 def _print_estimate(estimate: dict[str, Any], out: Console) -> None:

@@ -71,11 +71,20 @@ class Plan:
             "context_parallel": {"ulysses": [], "ring": ring, "window": [], "kv": [], "dkv": []},
         }
 
+    def by_reason(self, values: dict[str, Any]) -> list[tuple[dict[str, Any], str, str]]:
+        """One section's values, in groups that share an origin and a reason."""
+        groups: dict[tuple[str, str], dict[str, Any]] = {}
+        for name, value in values.items():
+            groups.setdefault((self.origins.get(name, ""), self.reasons[name]), {})[name] = value
+        return [(group, origin, reason) for (origin, reason), group in groups.items()]
+
     def __str__(self) -> str:
         """Plain text, for job logs."""
         lines = [self.title]
         for section in self.sections().values():
-            lines += [f"  {name} = {brief(value)}  # {self.reasons[name]}" for name, value in section.items()]
+            for values, origin, reason in self.by_reason(section):
+                shown = " ".join(f"{name}={brief(value)}" for name, value in values.items())
+                lines.append(f"  {shown}  # {f'({origin}) ' if origin else ''}{reason}")
         return "\n".join([*lines, *map(str, self.findings)])
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 
+from nemo_overlap.plan.plan import Plan
 from nemo_overlap.rehearsal import stand_in
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.ranks import gather
@@ -20,6 +21,10 @@ _NEEDS_A_GPU = (
 class Progress(Callback):
     """Plain lines, which read the same in a terminal, a pipe and a Slurm log."""
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            print(*_plans(trainer), sep="\n", flush=True)
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if trainer.is_global_zero:
             loss, norm = (float(trainer.callback_metrics[name]) for name in ("reduced_train_loss", "grad_norm"))
@@ -31,13 +36,16 @@ class Progress(Callback):
         issued = sum(gather(stand_in.issued), Counter[str]())
         if not trainer.is_global_zero:
             return
-        plans = [callback.plan for callback in trainer.callbacks if isinstance(callback, CommOverlapCallback)]
         lines = [
             "Rehearsal finished. Exercised on the CPU, over gloo:",
-            *(f"  - {plan.title}" for plan in plans if plan),
+            *(f"  - {plan.title}" for plan in _plans(trainer)),
             "  - llm.pretrain, MegatronStrategy, Megatron's schedule and its optimizer",
             *(f"  - {count} {kind}" for kind, count in sorted(issued.items())),
             "Needs a GPU, and was not exercised:",
             *(f"  - {item}" for item in _NEEDS_A_GPU),
         ]
         print("\n".join(lines), flush=True)
+
+
+def _plans(trainer: Any) -> list[Plan]:
+    return [each.plan for each in trainer.callbacks if isinstance(each, CommOverlapCallback) and each.plan]

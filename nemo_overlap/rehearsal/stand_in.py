@@ -75,7 +75,7 @@ def _replace_cuda() -> None:
 
 
 def _accumulate_weight_gradient(inputs: Any, grad_output: Any, main_grad: Any) -> None:
-    main_grad.add_(grad_output.t().to(main_grad.dtype) @ inputs.to(main_grad.dtype))
+    main_grad.add_(grad_output.detach().t().to(main_grad.dtype) @ inputs.detach().to(main_grad.dtype))
 
 
 def _replace_kernels() -> None:

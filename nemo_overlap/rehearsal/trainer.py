@@ -37,8 +37,7 @@ class RehearsalTrainer(nl.Trainer):
 
     def _fit_as_rank(self, fit: Callable[[], None]) -> None:
         stand_in.install()
-        if not self.is_global_zero:
-            logging.setLevel(logging.ERROR)
+        logging.setLevel(logging.WARNING if self.is_global_zero else logging.ERROR)  # or the loss is buried
         fit()
         dist.barrier()  # a rank that leaves early breaks the others' last exchanges
         dist.destroy_process_group()

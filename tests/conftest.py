@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from nemo_overlap.plan.environment import MANAGED
+from tests.support.driver import Driver
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated(tmp_path_factory):
+    """Nothing is written to the developer's home, and nothing is inherited from their shell."""
+    os.environ["NEMORUN_HOME"] = str(tmp_path_factory.mktemp("nemo_run"))
+    for name in MANAGED:
+        os.environ.pop(name, None)
+
+
+@pytest.fixture
+def nemorun_home(tmp_path, monkeypatch):
+    """For a test that runs an Experiment in this process."""
+    monkeypatch.setattr("nemo_run.config._NEMORUN_HOME", str(tmp_path / "home"))
+    with Path(os.devnull).open() as nothing:
+        monkeypatch.setattr("sys.stdin", nothing)  # NeMo-Run forwards it to tar and sbatch, which pytest forbids
+        yield tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    return Driver(tmp_path_factory.mktemp("driver"))

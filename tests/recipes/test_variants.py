@@ -1,0 +1,119 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from nemo_overlap import recipes
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.plan import brief
+from nemo_overlap.plan.recipe import RECIPES
+from tests.support.plans import codes, keys_of, message, plan_of, published
+
+pytestmark = pytest.mark.quick
+
+MODELS = [name.removesuffix("_perf") for name in recipes.__all__]
+
+
+def test_every_recipe_is_exported():
+    assert set(recipes.__all__) == set(RECIPES)
+
+
+@pytest.mark.parametrize("row", published("recommended_layouts.csv"), ids=lambda r: "-".join(list(r.values())[:4]))
+def test_nvidias_layouts_are_reproduced(row):
+    # NVIDIA's Mixtral runs drop tokens, without which their CUDA graphs cannot work.
+    plan = plan_of(**keys_of(row), token_dropping=row["model"].startswith("mixtral") or None)
+    columns = {key: key for key in ("tp", "pp", "cp", "vp", "ep", "fsdp", "cuda_graphs", "recompute_layers")} | {
+        "micro_batch_size": "mbs",
+        "offload_layers": "activation_offload_layers",
+        "buffer_registration": "use_user_buffer_registration",
+        "keep_fp8_transpose_cache": "keep_fsdp_fp8_transpose_cache",
+    }
+    assert {key: getattr(plan.layout, key) for key in columns} == {key: int(row[c] or 0) for key, c in columns.items()}
+    assert plan.layout.etp == int(row["etp"] or row["tp"])
+    assert (plan.ok, plan.origins["tp"]) == (True, "published")
+    assert not plan.job.knobs.use_sharp
+
+
+def test_without_token_dropping_only_the_graphs_go():
+    plan = plan_of("mixtral_8x7b", "b200")
+    assert (plan.ok, plan.layout.ep, plan.layout.micro_batch_size, plan.layout.cuda_graphs) == (True, 8, 2, False)
+    assert "token_dropping=true" in plan.reasons["cuda_graphs"]
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100", "h200", "b200", "gb200", "b300", "gb300"])
+def test_every_recipe_runs_at_its_default_size_with_the_same_mathematics(gpu):
+    for name in MODELS:
+        plan, recipe = plan_of(name, gpu), RECIPES[f"{name}_perf"]
+        assert plan.ok, (name, plan.findings)
+        assert (plan.job.global_batch_size, plan.job.seq_length) == (recipe.global_batch_size, recipe.seq_length)
+
+
+@pytest.mark.parametrize(
+    ("job", "origin", "like"),
+    [
+        (dict(gpu="h200"), "derived", "h100"),
+        (dict(gpu="b300"), "derived", "b200"),
+        (dict(num_nodes=16), "derived", "h100"),
+        (dict(num_nodes=11), "estimated", None),
+        (dict(seq_length="32k"), "estimated", None),
+    ],
+)
+def test_other_jobs_are_labelled_by_origin(job, origin, like):
+    plan = plan_of(**job)
+    assert (plan.ok, plan.origins["tp"]) == (True, origin)
+    assert like is None or str(plan.layout).split()[:4] == str(plan_of(gpu=like).layout).split()[:4]
+
+
+def test_pins_stay_and_the_search_completes_them():
+    plan = plan_of(gpu="b200", tp=8, micro_batch_size=2)
+    assert (plan.ok, plan.layout.tp, plan.layout.micro_batch_size) == (True, 8, 2)
+    assert (plan.origins["tp"], plan.origins["pp"]) == ("user", "estimated")
+
+
+def test_a_pin_that_agrees_with_the_variant_keeps_it():
+    assert plan_of(gpu="b200", tp=2).layout == plan_of(gpu="b200").layout
+
+
+def test_a_variants_extras_give_way_to_the_users():
+    layout = plan_of(gpu="b200", recompute="full").layout
+    assert (layout.tp, layout.recompute_layers, layout.cuda_graphs) == (2, 4, False)
+
+
+def test_a_published_run_that_cannot_fit_as_stated_gets_the_least_that_helps():
+    keys = dict(gpu="gb200", precision="fp8", global_batch_size=256, micro_batch_size=2)
+    layout = plan_of(**keys).layout
+    saver = "offload_layers" if layout.offload_layers else "recompute_layers"
+    assert layout.fsdp
+    assert "memory-tight" not in codes(plan_of(**keys))
+    assert "memory-tight" in codes(plan_of(**keys, fsdp=True, tp=1, cp=1, **{saver: getattr(layout, saver) - 1}))
+
+
+@pytest.mark.parametrize("gpu", ["h100", "gb200", "a100-40gb"])
+def test_any_node_count_gets_a_plan_or_counts_that_work(gpu):
+    for nodes in (*range(1, 14), 31, 97, 127, 128):
+        plan = plan_of(gpu=gpu, num_nodes=nodes)
+        if not plan.ok:
+            suggested = message(plan, "no-layout").rpartition(": ")[2].rstrip(".").split(", ")
+            assert all(plan_of(gpu=gpu, num_nodes=count).ok for count in suggested)
+
+
+def golden_text(name):
+    """In full on the first GPU; on each other GPU, what differs."""
+    lines, first = [], {}
+    for gpu in GPUS:
+        plan = plan_of(name, gpu)
+        values = {key: brief(value) for section in plan.sections().values() for key, value in section.items()}
+        values |= {"origin": plan.origins["tp"], "findings": " ".join(sorted(codes(plan))) or "-"}
+        lines += ["", plan.title]
+        lines += [f"  {key}: {values.get(key, '-')}" for key in first | values if values.get(key) != first.get(key)]
+        first = first or values
+    return "\n".join(lines[1:]) + "\n"
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_golden_plans(name):
+    """`make golden` rewrites the files; review the difference."""
+    path = Path(__file__).with_name("golden") / f"{name}.txt"
+    if os.environ.get("REWRITE_GOLDEN"):
+        path.write_text(golden_text(name))
+    assert golden_text(name) == path.read_text()

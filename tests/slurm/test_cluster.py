@@ -1,0 +1,190 @@
+"""Jobs on a real Slurm. Only the driver is a stand-in, and only the compute nodes can see it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nemo_run as run
+import pytest
+
+from nemo_overlap import PerfEnvPlugin
+from nemo_overlap.node.handoff import NODE_VARIABLE, Node
+from nemo_overlap.recipes import llama3_70b_perf
+from tests.support.commands import BIN, ROOT, command
+
+pytestmark = pytest.mark.usefixtures("nemorun_home")
+
+AWKWARD = "a b 'c' \"d\" $HOME $$ ${x} $(touch ran) `touch ran`; touch ran\ntouch ran #"
+WORKSPACE = """
+import nemo_run as run
+
+@run.cli.factory
+def cluster() -> run.Config[run.SlurmExecutor]:
+    return run.Config(run.SlurmExecutor, account="test", nodes=8, ntasks_per_node=8, gpus_per_node=8, launcher="torchrun")
+"""
+
+
+class Job:
+    """A job that stops short of building the model."""
+
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder, self.reports = cluster, folder, folder / "reports"
+        self.reports.mkdir()
+        shims = folder / "shims"
+        shims.mkdir()
+        stop = f'exec {sys.executable} {ROOT}/tests/support/stop_short.py "$@"'
+        (shims / "torchrun").write_text(f"#!/bin/bash\n{stop}\n")
+        (shims / "python").write_text(f'#!/bin/bash\n[ "$1" = -m ] && {stop}\nexec {sys.executable} "$@"\n')
+        for shim in shims.iterdir():
+            shim.chmod(0o755)
+        self.env = {
+            "PATH": f"{shims}:{cluster.login_path}:{os.environ['PATH']}",
+            "REPORTS": str(self.reports),
+            "NEMORUN_HOME": str(folder / "home"),
+        }
+
+    def submit_again(self, load_recipe=False):
+        """The very same batch script and saved recipe."""
+        for report in self.reports.iterdir():
+            report.unlink()
+        if load_recipe:
+            (self.reports / "load-recipe").touch()
+        [script] = self.folder.glob("home/experiments/*/*/*_sbatch.sh")
+        job_id = self.cluster.ask("sbatch", "--parsable", script, env=os.environ | self.env)
+        return self.cluster.final_state(job_id)
+
+    @property
+    def tasks(self):
+        return [json.loads(path.read_text()) for path in self.reports.glob("task-*.json")]
+
+    @property
+    def recipe(self):
+        return json.loads((self.reports / "recipe.json").read_text())
+
+    @property
+    def log(self):
+        [log] = self.folder.glob(f"home/experiments/**/log-*_{self.cluster.last_job()}_0.out")
+        return log.read_text()
+
+
+@pytest.fixture(scope="module")
+def job(cluster, tmp_path_factory):
+    """Submitted once, by the `nemo` command, from a git repository."""
+    job = Job(cluster, tmp_path_factory.mktemp("job"))
+    project = job.folder / "project"
+    project.mkdir()
+    (project / "workspace.py").write_text(WORKSPACE)
+    for git in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+        subprocess.run(["git", *git.split()], cwd=project, check=True)
+    cluster.install(everywhere="h100")
+    arguments = ["--factory", "llama3_70b_perf", "-y", "run.executor=cluster"]
+    submitted = command("nemo", "llm", "pretrain", *arguments, env=job.env, cwd=project)
+    assert submitted.returncode == 0, submitted.stdout + submitted.stderr
+    assert cluster.final_state(cluster.last_job()) == "COMPLETED"
+    return job
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tp", "connections", "graphs", "proj_fprop_sms"),
+    [("h100", 4, "1", None, 24), ("b200", 2, "32", "local", 32)],
+)
+def test_one_job_resolves_for_whichever_gpu_it_gets(cluster, job, monkeypatch, gpu, tp, connections, graphs, proj_fprop_sms):
+    cluster.install(everywhere=gpu)
+    assert job.submit_again(load_recipe=True) == "COMPLETED", job.log
+
+    assert sorted(task["env"]["SLURMD_NODENAME"] for task in job.tasks) == [f"n{n}" for n in range(1, 9)]
+    for task in job.tasks:
+        assert task["env"]["CUDA_DEVICE_MAX_CONNECTIONS"] == connections
+        assert task["env"]["NVTE_FWD_LAYERNORM_SM_MARGIN"] == "16"
+        assert ("PYTORCH_CUDA_ALLOC_CONF" in task["env"]) == (gpu == "h100")
+        assert "nemo_run.core.runners.fdl_runner" in task["arguments"]
+    assert job.log.count(f"CUDA_DEVICE_MAX_CONNECTIONS={connections} ") == 8
+
+    sizes = ("tensor_model", "pipeline_model", "context", "virtual_pipeline_model")
+    assert [job.recipe["strategy"][f"{size}_parallel_size"] for size in sizes] == [tp, 4, 2, 5]
+    assert job.recipe["config"].get("cuda_graph_impl") == graphs
+    assert job.recipe["strategy"]["use_te_rng_tracker"] == bool(graphs)
+    assert (job.recipe["data"]["global_batch_size"], job.recipe["config"]["vocab_size"]) == (128, 128256)
+    assert job.recipe["plain"]
+
+    monkeypatch.setenv(NODE_VARIABLE, job.tasks[0]["env"][NODE_VARIABLE])
+    node = Node.of_this_process()
+    plan = node.plan(node.task.job, node.task.request)
+    assert plan.settings["tp_comm_overlap_cfg"]["proj_fprop"]["num_sm"] == proj_fprop_sms
+
+    shipped = Path(job.recipe["package"])
+    assert shipped.is_relative_to(job.folder)
+    assert (shipped.parents[2] / "code/workspace.py").exists()  # the user's own packager still ran
+
+
+def test_mixed_gpus_stop_the_job_and_are_named(cluster, job):
+    cluster.install(everywhere="h100", n3="b200", n7="b200")
+    assert job.submit_again() == "FAILED"
+    assert re.search(r"mixed GPU types: b200 \(plan \w+\) on n3, n7; h100 \(plan \w+\) on n1, n2, n4, n5, n6, n8", job.log)
+
+
+def submit(recipe, cluster, plugin=None, **executor):
+    executor = run.SlurmExecutor(account="test", packager=run.Packager(), poll_estimated_start_time=False, **executor)
+    with run.Experiment("test", executor=executor, skip_status_at_exit=True) as experiment:
+        experiment.add(recipe, name="test", plugins=[plugin or PerfEnvPlugin()])
+        experiment.run(detach=True)
+    return cluster.final_state(cluster.last_job())
+
+
+def test_without_torchrun_the_users_values_stay_and_arrive_as_text(cluster, tmp_path, monkeypatch):
+    job = Job(cluster, tmp_path)
+    for name, value in job.env.items():
+        monkeypatch.setenv(name, value)
+    (job.reports / "load-recipe").touch()
+    cluster.install(everywhere="b200")
+    recipe = llama3_70b_perf(dir=AWKWARD)
+    recipe.trainer.strategy.tensor_model_parallel_size = 4  # equal to what it was, but now the user's
+    env_vars = {"AWKWARD": AWKWARD, "NCCL_NVLS_ENABLE": "1", "PATH": "$PATH:/more dir"}
+
+    state = submit(recipe, cluster, nodes=4, ntasks_per_node=8, env_vars=env_vars)
+
+    assert state == "COMPLETED", job.log
+    assert len(job.tasks) == 32
+    for task in job.tasks:
+        assert task["env"]["AWKWARD"] == AWKWARD
+        assert task["env"]["PATH"] == job.env["PATH"] + ":/more dir"
+        assert (task["env"]["NCCL_NVLS_ENABLE"], task["env"]["CUDA_DEVICE_MAX_CONNECTIONS"]) == ("1", "32")
+    assert job.recipe["strategy"]["tensor_model_parallel_size"] == 4
+    assert job.recipe["data"]["global_batch_size"] == 64  # it followed the executor's four nodes
+    assert job.recipe["log"]["log_dir"] == AWKWARD
+    assert not [*tmp_path.rglob("ran"), *Path.cwd().glob("ran")]
+
+
+def test_a_group_of_scripts_boots_and_vboost_is_undone(cluster, tmp_path, monkeypatch):
+    (tmp_path / "sudo").write_text(f'#!/bin/bash\necho "$SLURMD_NODENAME $*" >> {tmp_path}/sudo.log\n')
+    (tmp_path / "sudo").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{BIN}:{cluster.login_path}:{os.environ['PATH']}")
+    cluster.install(everywhere="h100")
+    scripts = [run.Script(inline=f'echo "$CUDA_DEVICE_MAX_CONNECTIONS" >> {tmp_path}/{name}; sleep 3') for name in "ab"]
+    group = dict(srun_args=["--overlap"], wait_time_for_group_job=0, monitor_group_job=False)
+
+    plugin = PerfEnvPlugin(tp=2, enable_vboost=True)
+    assert submit(scripts, cluster, plugin, nodes=2, **group) == "COMPLETED"
+
+    assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text() == "1\n1\n"
+    calls = (tmp_path / "sudo.log").read_text().splitlines()
+    for level, lines in (1, calls[:2]), (0, calls[2:]):
+        assert sorted(lines) == [f"{node} nvidia-smi boost-slider --vboost {level}" for node in ("n1", "n2")]
+
+
+def test_a_rehearsal_trains_across_two_nodes(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{BIN}:{cluster.login_path}:{os.environ['PATH']}")
+    recipe = llama3_70b_perf(rehearse=True, max_steps=8)
+
+    state = submit(recipe, cluster, nodes=2, ntasks_per_node=2)
+
+    log = next(tmp_path.rglob("log-*.out")).read_text()
+    assert state == "COMPLETED", log
+    assert all(f"nemo-overlap: {node}: llama3_70b_perf on 2 x 2 cpu, fp32: PP2 VP2 DP2" in log for node in ("n1", "n2"))
+    losses = [float(loss) for loss in re.findall(r"loss: ([\d.]+)", log)]
+    assert len(losses) == 8
+    assert losses[-1] < losses[0] - 1
+    assert "plugin-missing" not in log

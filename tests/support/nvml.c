@@ -1,0 +1,55 @@
+/* Stands in for the driver's libnvidia-ml.so.1, under the real Python bindings.
+ *
+ * It answers from the file $FAKE_DRIVER/$SLURMD_NODENAME, or $FAKE_DRIVER/default off Slurm, which holds one line:
+ *   COUNT MAJOR MINOR MEMORY_MIB FABRIC FAULT NAME
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
+
+static int count, major, minor, fabric;
+static unsigned long long memory_mib;
+static char fault[32], name[96];
+
+static int fails_by(const char *kind) { return strcmp(fault, kind) == 0; }
+
+int nvmlInitWithFlags(unsigned flags) {
+    char path[4096];
+    const char *node = getenv("SLURMD_NODENAME");
+    snprintf(path, sizeof path, "%s/%s", getenv("FAKE_DRIVER"), node ? node : "default");
+    FILE *answers = fopen(path, "r");
+    if (!answers) return DRIVER_NOT_LOADED;
+    int read = fscanf(answers, "%d %d %d %llu %d %31s %95[^\n]", &count, &major, &minor, &memory_mib, &fabric, fault, name);
+    fclose(answers);
+    if (fails_by("hang")) sleep(60);
+    return read == 7 ? SUCCESS : DRIVER_NOT_LOADED;
+}
+
+int nvmlShutdown(void) { return SUCCESS; }
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlDeviceGetCount_v2(unsigned *out) { *out = count; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *out) { *out = index + 1; return SUCCESS; }
+int nvmlDeviceGetUUID(size_t device, char *out, unsigned size) { snprintf(out, size, "GPU-%zu0", device); return SUCCESS; }
+int nvmlDeviceGetCudaComputeCapability(size_t device, int *a, int *b) { *a = major; *b = minor; return SUCCESS; }
+int nvmlDeviceGetMemoryInfo(size_t device, unsigned long long *total) { *total = memory_mib << 20; return SUCCESS; }
+
+int nvmlDeviceGetName(size_t device, char *out, unsigned size) {
+    snprintf(out, size, "%s", fails_by("odd-one") && device == 1 ? "NVIDIA L40S" : name);
+    return fails_by("lost") ? GPU_IS_LOST : SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(size_t device, unsigned *current, unsigned *pending) {
+    *current = *pending = fails_by("mig");
+    return SUCCESS;
+}
+
+struct fabric_info { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; };
+
+int nvmlDeviceGetGpuFabricInfo(size_t device, struct fabric_info *info) {
+    if (major < 9) return NOT_SUPPORTED;
+    *info = (struct fabric_info){.cluster = {fabric}, .clique = fabric ? 2 : 0, .state = 3};
+    return SUCCESS;
+}
