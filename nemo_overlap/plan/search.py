@@ -7,11 +7,12 @@ from typing import Any
 
 from nemo_overlap.plan.estimate.candidates import candidates
 from nemo_overlap.plan.estimate.fitted import FITTED
+from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits, host_holds_offload
 from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_overlaps
 from nemo_overlap.plan.estimate.step_time import step_from_layer
-from nemo_overlap.plan.hardware import GPUS, Gpu, relatives
+from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout, make_layout
 from nemo_overlap.plan.layout_rules import is_valid
@@ -21,18 +22,18 @@ def search(job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None) 
     """Best first. Recompute and offload appear only where a layout needs them, each with the fewest layers that do."""
     if top is not None and top < 1:
         return []
-    rated = _with_rates(gpu)
+    rated = with_rates(gpu)
     ranked: list[tuple[float, int, int, Layout]] = []
 
     def beaten(step_s: float) -> bool:
         return top is not None and len(ranked) >= top and step_s > ranked[top - 1][0]
 
-    for least_s, position, values, layer, pp, vp in sorted(candidates(job, rated, pins)):
+    for least_s, position, values, context, layer, pp, vp in sorted(candidates(job, rated, pins)):
         if beaten(least_s):
             break  # and so is every later one
         for fsdp in _fsdp_choices(job, pins, values["tp"], pp):
             layout = make_layout(job, {**values, "pp": pp, "vp": vp, "fsdp": fsdp, **pins})
-            overlaps = usual_overlaps(job, gpu, layout)
+            overlaps = usual_overlaps(job, gpu, layout, context)
             # Saving memory only adds time, so this spares most layouts the memory model.
             if top and len(ranked) >= top and beaten(step_from_layer(job, rated, layout, overlaps, layer).step_s):
                 continue
@@ -47,23 +48,14 @@ def search(job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None) 
 
 def fit_to_memory(job: Job, gpu: Gpu, layout: Layout, pins: Mapping[str, Any]) -> Layout:
     """With the fewest recomputed or offloaded layers that fit, whichever is faster; unchanged if none do or need to."""
-    overlaps, rated = usual_overlaps(job, gpu, layout), _with_rates(gpu)
+    overlaps, rated = usual_overlaps(job, gpu, layout), with_rates(gpu)
     ways = _ways_to_fit(job, gpu, layout, overlaps, pins)
     return min(ways, key=lambda way: _step_s(job, rated, way, overlaps), default=layout)
 
 
 def _step_s(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, layer: LayerTime | None = None) -> float:
-    layer = layer or layer_time(job, gpu, layout, overlaps.tp, FITTED)
+    layer = layer or layer_time(job, gpu, layout, overlaps.tp, FITTED, overlaps.context)
     return step_from_layer(job, gpu, layout, overlaps, layer).step_s
-
-
-def _with_rates(gpu: Gpu) -> Gpu:
-    """Good enough to rank by, though not to quote."""
-    if gpu.bf16_tflops and gpu.memory_gb_per_s:
-        return gpu
-    rated = [GPUS[key] for key in relatives(gpu) if key in GPUS and GPUS[key].bf16_tflops]
-    like = rated[0] if rated else next(iter(GPUS.values()))
-    return replace(gpu, bf16_tflops=like.bf16_tflops, fp8_tflops=like.fp8_tflops, memory_gb_per_s=like.memory_gb_per_s)
 
 
 def _ways_to_fit(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, pins: Mapping[str, Any]) -> Iterator[Layout]:

@@ -1,5 +1,6 @@
 """What the forward pass keeps for the backward pass, in bytes on one rank."""
 
+from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.stages import Stage, embedding_parameters, recomputed_layers, value_bytes
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -12,19 +13,22 @@ def hidden_state_bytes(job: Job, layout: Layout) -> float:
 
 
 def attention_scores(job: Job, layout: Layout) -> float:
-    """Elements of one layer's score matrices. Only Megatron's local layers write them to memory."""
-    return 0 if job.te_layers else layout.tokens_per_micro_batch(job) * job.seq_length * job.model.heads / layout.tp
+    """Elements of one layer's score matrices. Only Megatron's local attention, which has no CP, writes them out."""
+    if job.te_layers or layout.cp > 1:
+        return 0
+    return layout.tokens_per_micro_batch(job) * job.seq_length * job.model.heads / layout.tp
 
 
-def layer_bytes(job: Job, layout: Layout) -> float:
+def layer_bytes(job: Job, layout: Layout, context: Context | None = None) -> float:
     """Of one micro-batch in one layer that is neither recomputed nor offloaded."""
     model, value = job.model, value_bytes(job)
     matmul_input = 1 if job.fp8 else value
     query, key_value = model.heads * model.head_dim, 2 * model.kv_heads * model.head_dim
     # Widths that TP splits. Attention keeps its output, which is the projection's input too unless that is cast.
     split = (2 * query + key_value) * value + query * job.fp8
-    if layout.cp > 1:  # the output in its other order, or the ring's own copy of keys and values
-        split += (query if job.knobs.cp_comm_type == "a2a" else key_value) * value
+    if layout.cp > 1:  # the output in its other order, and the ring's own copy of keys and values
+        context = context or Context(layout.cp)
+        split += (query * (context.ulysses > 1) + key_value * (context.ring > 1)) * value
     mlp = model.ffn * ((1 + model.gated_mlp) * value + matmul_input)
     # Widths that only sequence parallelism splits: the input and the output of two norms.
     whole = 2 * (value + matmul_input)

@@ -5,6 +5,7 @@ from itertools import product
 from math import ceil, inf
 from typing import Any, NamedTuple
 
+from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.activations import chunks_in_flight
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
@@ -23,6 +24,7 @@ class Candidate(NamedTuple):
     least_s: float
     position: int  # settles ties, in favour of the smaller sizes
     layer_values: dict[str, int]  # the fields of Layout that `layer` depends on
+    context: Context | None
     layer: LayerTime
     pp: int
     vp: int
@@ -34,13 +36,15 @@ def candidates(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> Iterator[Candidat
     uneven = _uneven_stages(job)
     for values, micro_batches in _layer_choices(job, pins, list(pipelines)):
         layout = make_layout(job, {**values, **pins})
-        layer = layer_time(job, gpu, layout, usual_overlaps(job, gpu, layout).tp, FITTED)
+        overlaps = usual_overlaps(job, gpu, layout)
+        context = overlaps.context
+        layer = layer_time(job, gpu, layout, overlaps.tp, FITTED, context)
         for pp, count in micro_batches.items():
             # The first stage's layers, rounded down: the embedding may take a layer's place.
             layers = job.model.layers // pp - _ends_may_count(job, pins)
             # Without a pipeline, FSDP and offload make room too. Selective recompute changes what a layer keeps.
             bounded = pp > 1 and not uneven and job.te_layers and layers > 0
-            room = room_for_layers(job, gpu, layout, pp, layers) if bounded else inf
+            room = room_for_layers(job, gpu, layout, pp, layers, context) if bounded else inf
             if room <= 0:
                 continue
             for vp in pipelines[pp]:
@@ -50,7 +54,8 @@ def candidates(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> Iterator[Candidat
                 if bounded and (excess := layers / vp - room / chunks_in_flight(job, count, pp, vp, 0)) > 0:
                     recomputed = min(1, ceil(excess) * vp * pp / (job.model.layers + 2))
                 position += 1
-                yield Candidate(least_step_s(job, layer, count, pp, vp, recomputed), position, values, layer, pp, vp)
+                least_s = least_step_s(job, layer, count, pp, vp, recomputed)
+                yield Candidate(least_s, position, values, context, layer, pp, vp)
 
 
 def _layer_choices(

@@ -1,11 +1,13 @@
 """Time that one GPU computes for, on one micro-batch."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.activations import attention_scores, hidden_state_bytes
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.stages import gradient_bytes
-from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.hardware import GPUS, Gpu, relatives
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
@@ -22,6 +24,15 @@ class Rates(NamedTuple):
     attention: float
     memory: float
     operands: float
+
+
+def with_rates(gpu: Gpu) -> Gpu:
+    """Good enough to rank by, though not to quote."""
+    if gpu.bf16_tflops and gpu.memory_gb_per_s:
+        return gpu
+    rated = [GPUS[key] for key in relatives(gpu) if key in GPUS and GPUS[key].bf16_tflops]
+    like = rated[0] if rated else next(iter(GPUS.values()))
+    return replace(gpu, bf16_tflops=like.bf16_tflops, fp8_tflops=like.fp8_tflops, memory_gb_per_s=like.memory_gb_per_s)
 
 
 def sustained_rates(job: Job, gpu: Gpu, constants: Constants) -> Rates:
@@ -65,16 +76,11 @@ def linears_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float, flo
     )
 
 
-def ring_steps(job: Job, layout: Layout) -> int:
-    """Pieces that context parallelism cuts one attention call into."""
-    return 1 if job.knobs.cp_comm_type == "a2a" else layout.cp
-
-
-def attention_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float]:
-    """Forward and backward."""
-    model, steps = job.model, ring_steps(job, layout)
+def attention_s(job: Job, layout: Layout, rates: Rates, steps: int) -> tuple[float, float]:
+    """Forward and backward, cut into the `steps` of a ring."""
+    model = job.model
     queries = layout.tokens_per_micro_batch(job) * model.heads * model.head_dim / layout.tp
-    if not job.te_layers:  # whole score matrices, written and read by softmax, dropout and both products
+    if attention_scores(job, layout):  # whole score matrices, written and read by softmax, dropout and both products
         forward = 4 * queries * job.seq_length / rates.bf16 + 13 * attention_scores(job, layout) / rates.memory
         return forward, 2 * forward
     forward = 2 * queries * (job.seq_length + steps * ATTENTION_RAMP) / rates.attention
@@ -100,11 +106,11 @@ def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
     return traffic / rates.memory
 
 
-def kernel_count(job: Job, layout: Layout) -> float:
+def kernel_count(job: Job, layout: Layout, context: Context) -> float:
     """Launches for one layer, forward and backward; a rough count."""
     count = 36.0 + 16 * job.fp8 + 10 * (layout.tp > 1)
     if layout.cp > 1:
-        count += 12 + 8 * ring_steps(job, layout)
+        count += 12 + 8 * context.ring + 12 * context.hierarchical
     if job.model.experts:
         count += 30 + 6 * job.model.experts / layout.ep
     return count

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate import kernels
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.links import group, has_grace_cpu, left_exposed
@@ -32,17 +33,20 @@ class LayerTime(NamedTuple):
     output_weight_gradient: float
 
 
-def layer_time(job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: Constants) -> LayerTime:
+def layer_time(
+    job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: Constants, context: Context | None = None
+) -> LayerTime:
+    context = context or Context(layout.cp)
     rates = kernels.sustained_rates(job, gpu, constants)
     linears = kernels.linears_s(job, layout, rates)
-    attention = kernels.attention_s(job, layout, rates)
-    count = kernels.kernel_count(job, layout)
+    attention = kernels.attention_s(job, layout, rates, context.ring)
+    count = kernels.kernel_count(job, layout, context)
     rest = kernels.elementwise_s(job, layout, rates) + count * kernels.KERNEL_S
     forward = sum(linears) + attention[0] + 0.4 * rest
     compute = 3 * sum(linears) + sum(attention) + rest + attention[0] * (layout.recompute == "selective")
     traffic = {
         "tp": _tensor_traffic(job, gpu, layout, linears, tp_overlap, constants),
-        "cp": _context_traffic(job, gpu, layout, attention, constants),
+        "cp": _context_traffic(job, gpu, layout, context, attention, constants.drag),
         "ep": _expert_traffic(job, gpu, layout),
     }
     busy = compute + sum(kind.exposed for kind in traffic.values())
@@ -87,20 +91,36 @@ def _tensor_traffic(
 
 
 def _context_traffic(
-    job: Job, gpu: Gpu, layout: Layout, attention: tuple[float, float], constants: Constants
+    job: Job, gpu: Gpu, layout: Layout, context: Context, attention: tuple[float, float], drag: float
 ) -> Traffic:
-    model, cp = job.model, layout.cp
-    if cp == 1:
+    if layout.cp == 1:
         return Traffic()
-    ranks = group(job, gpu, cp, layout.tp)
+    model = job.model
     head_bytes = 2 * layout.tokens_per_micro_batch(job) * model.head_dim / layout.tp
-    if kernels.ring_steps(job, layout) == 1:
-        return _blocking(ranks.all_to_all_s(2 * (model.heads + model.kv_heads) * head_bytes))
-    send = ranks.send_s(2 * model.kv_heads * head_bytes)
-    forward = (cp - 1) * left_exposed(send, attention[0] / cp, constants.drag)
-    # Backward, keys and values travel with their gradients, which then take one more step home.
-    backward = (cp - 1) * left_exposed(2 * send, attention[1] / cp, constants.drag) + send
-    return Traffic((3 * cp - 2) * send, forward + backward, (cp - 1) * send, forward)
+    exchange = group(job, gpu, context.ulysses, layout.tp).all_to_all_s(2 * (model.heads + model.kv_heads) * head_bytes)
+    if context.ring == 1:
+        return _blocking(exchange)
+
+    # After the all-to-all a block has more tokens and fewer heads, and so the same bytes.
+    block, stride = 2 * model.kv_heads * head_bytes, layout.tp * context.ulysses
+    far = group(job, gpu, context.ring, stride).send_s(block)
+    near = group(job, gpu, context.window, stride).send_s(block)
+    width, windows = context.window, context.ring // context.window  # a plain ring has windows of one
+    gradient = 2 if context.own_attention else 1  # ours sends gradients in fp32
+    forward_step, backward_step = (pass_s / context.ring for pass_s in attention)
+
+    # A block has a whole window's steps to reach the next window; its gradient, which is ready last, only one.
+    near_sends, far_sends = windows * (width - 1), windows - 1
+    forward = near_sends * left_exposed(near, forward_step, drag)
+    forward += far_sends * left_exposed(far, width * forward_step, drag)
+    backward = near_sends * left_exposed((1 + gradient) * near, backward_step, drag)
+    backward += far_sends * max(
+        left_exposed((1 + gradient) * far, width * backward_step, drag),
+        left_exposed(gradient * far, backward_step, drag),
+    )
+    sends, home = near_sends * near + far_sends * far, gradient * far  # nothing hides the gradients' last step
+    total = 2 * exchange + (2 + gradient) * sends + home
+    return Traffic(total, 2 * exchange + forward + backward + home, exchange + sends, exchange + forward)
 
 
 def _expert_traffic(job: Job, gpu: Gpu, layout: Layout) -> Traffic:

@@ -41,12 +41,21 @@ def group(job: Job, gpu: Gpu, size: int, stride: int) -> Group:
     near_rate = gpu.nvlink_gb_per_s * 1e9 * NVLINK_EFFICIENCY
     if not near_rate or (reach < span and reach < job.gpus_per_node):
         reach, near_rate = job.gpus_per_node, PCIE_RATE
-    # A span that does not divide the node leaves some group across two nodes, and the others wait for that one.
-    if size == 1 or (span <= reach and (reach % span == 0 or job.gpus <= reach or gpu.rack_scale)):
+    if size == 1 or _within(job, gpu, span, reach):
         return Group(size, near_rate, near_rate, size, near_rate, NVLINK_HOP_S)
     near = max(1, min(reach // stride, size // 2))
     nic_rate = (job.link_gbps or gpu.link_gbps) * 1e9 / 8 * NETWORK_EFFICIENCY
     return Group(size, min(near_rate, near * nic_rate), min(near_rate, nic_rate), near, near_rate, NETWORK_HOP_S)
+
+
+def on_nvlink(job: Job, gpu: Gpu, span: int) -> bool:
+    """Whether every run of `span` consecutive ranks shares an NVLink domain."""
+    return bool(gpu.nvlink_gb_per_s) and _within(job, gpu, span, gpu.nvlink_reach(job.gpus_per_node))
+
+
+def _within(job: Job, gpu: Gpu, span: int, reach: int) -> bool:
+    # A span that does not divide the node leaves some group across two nodes, and the others wait for that one.
+    return span <= reach and (reach % span == 0 or job.gpus <= reach or gpu.rack_scale)
 
 
 def has_grace_cpu(gpu: Gpu) -> bool:

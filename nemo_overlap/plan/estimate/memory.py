@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
+from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, stage_bytes
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.stages import (
@@ -54,7 +55,7 @@ def host_holds_offload(job: Job, layout: Layout) -> bool:
     return layout.offload_layers * layer_bytes(job, layout) <= HOST_GIB * GIB
 
 
-def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float) -> float:
+def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float, context: Context | None) -> float:
     """A cheap upper bound on the layers' worth of activations that fit on one of `pp` stages, without FSDP."""
     if not gpu.memory_gib:
         return inf
@@ -62,12 +63,12 @@ def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: f
     held = sum(layer_parameters(job, layout)) * (gathered_weight_bytes(job) + gradient_bytes(job))
     moments = 8 * (model.attention_parameters + model.mlp_parameters * max(model.experts, 1)) * pp / job.gpus
     room = (gpu.memory_gib - CONTEXT_GIB) / (1 + FRAGMENTATION) * GIB - stage_layers * (held + moments)
-    return room / layer_bytes(job, layout)
+    return room / layer_bytes(job, layout, context)
 
 
 def estimate_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps) -> Memory:
     """Unless the job's knobs say otherwise, with the precision-aware optimizer and TE's fused cross-entropy."""
-    layer = layer_bytes(job, layout)
+    layer = layer_bytes(job, layout, overlaps.context)
     userbuffers = _userbuffer_bytes(job, layout) if overlaps.tp else 0
     stages = [
         (

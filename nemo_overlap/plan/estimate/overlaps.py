@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from nemo_overlap.plan.context_topology import Context
+from nemo_overlap.plan.estimate.context_choice import usual_context
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -15,9 +17,10 @@ class Overlaps:
     param_gather: bool
     bucket_size: int | None = None  # None: what choose_bucket_size gives
     deferred_micro_batches: int = 0  # whose embedding weight gradient waits for the pipeline's flush
+    context: Context | None = None  # None: a ring
 
 
-def usual_overlaps(job: Job, gpu: Gpu, layout: Layout) -> Overlaps:
+def usual_overlaps(job: Job, gpu: Gpu, layout: Layout, context: Context | None = None) -> Overlaps:
     """What the rules give when nothing is pinned."""
     tp = (
         layout.tp in (2, 4, 8, 16, 32)
@@ -26,4 +29,5 @@ def usual_overlaps(job: Job, gpu: Gpu, layout: Layout) -> Overlaps:
         and layout.tp <= gpu.nvlink_reach(job.gpus_per_node)
     )
     replicated = layout.replicas > 1
-    return Overlaps(tp=tp, p2p=layout.interleaved, grad_reduce=replicated, param_gather=replicated)
+    context = context or usual_context(job, gpu, layout)
+    return Overlaps(tp=tp, p2p=layout.interleaved, grad_reduce=replicated, param_gather=replicated, context=context)

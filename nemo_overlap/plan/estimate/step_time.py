@@ -67,7 +67,8 @@ def estimate_step(
     """None where the GPU has no quoted peak for the precision, or the model's numbers do not describe its work."""
     if not (peak_tflops(job, gpu) and gpu.memory_gb_per_s and job.model.plain):
         return None
-    return step_from_layer(job, gpu, layout, overlaps, layer_time(job, gpu, layout, overlaps.tp, constants), constants)
+    layer = layer_time(job, gpu, layout, overlaps.tp, constants, overlaps.context)
+    return step_from_layer(job, gpu, layout, overlaps, layer, constants)
 
 
 def least_step_s(job: Job, layer: LayerTime, micro_batches: int, pp: int, vp: int, recomputed: float) -> float:
@@ -109,7 +110,7 @@ def step_from_layer(
 
     offload = 0.0
     if layout.offload_layers:
-        transfer = layout.offload_layers * layer_bytes(job, layout) / host_rate(gpu)
+        transfer = layout.offload_layers * layer_bytes(job, layout, overlaps.context) / host_rate(gpu)
         offload = count * sum(left_exposed(transfer, pass_s, constants.drag * LIGHT_DRAG) for pass_s in passes)
 
     launch = (layers + again / 2) * layer.launch
