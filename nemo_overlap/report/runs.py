@@ -1,0 +1,127 @@
+"""What a run of ours left in its folder: the plan, and the throughput that it reached."""
+
+import codecs
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from nemo_overlap.plan.findings import Finding, error
+from nemo_overlap.report.breakdown import Breakdown
+from nemo_overlap.report.kinds import PARALLELISMS
+
+RECORD_FILE, OUTCOME_FILE = "overlap_run.json", "overlap_outcome.json"
+_MAX_BYTES = 10 * 1024**2
+_T = TypeVar("_T")
+
+
+class Estimate(msgspec.Struct):
+    step_s: float | None = None
+    tokens_per_s_per_gpu: float | None = None
+    mfu: float | None = None
+    p90_error: float = 0.0
+    communication_s: dict[str, float] = {}
+    exposed_communication_s: dict[str, float] = {}
+
+
+class Planned(msgspec.Struct):
+    """The parts of `explain --json` that a report uses."""
+
+    gpu: str
+    layout: dict[str, Any]
+    settings: dict[str, Any]
+    estimate: Estimate
+    recipe: str = ""
+    reasons: dict[str, str] = {}
+
+
+class Outcome(msgspec.Struct):
+    gpu: str
+    gpus: int
+    measured_steps: int
+    step_s: float
+    slowest_rank: int
+    slowest_rank_step_s: float
+    tokens_per_s_per_gpu: float | None = None
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Record(msgspec.Struct):
+    plan: Planned
+
+
+class Row(NamedTuple):
+    name: str
+    form: str
+    estimated: float | None
+    measured: float | None
+
+    def cells(self) -> tuple[str, str, str]:
+        estimated, measured = ("-" if value is None else self.form.format(value) for value in self[2:])
+        return self.name, estimated, measured
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: str
+    plan: Planned | None
+    outcome: Outcome | None
+
+    @property
+    def title(self) -> str:
+        if self.plan is None:
+            return f"{self.outcome.gpus} x {self.outcome.gpu}" if self.outcome else ""
+        layout = self.plan.layout
+        sizes = [f"{key.upper()}{layout[key]}" for key in (*PARALLELISMS, "vp") if layout.get(key, 1) != 1]
+        return f"{self.plan.recipe or 'job'} on {layout.get('gpus')} x {self.plan.gpu} {' '.join(sizes)}".strip()
+
+    def against_plan(self, ranks: list[Breakdown]) -> list[Row]:
+        """Communication is in seconds a step, and the mean of this run's traces."""
+        estimate, traces = self.plan.estimate if self.plan else Estimate(), [r for r in ranks if r.run == self.folder]
+        rows = [
+            Row(name, form, getattr(estimate, key, None), getattr(self.outcome, key, None))
+            for name, form, key in (
+                ("step, s", "{:.3f}", "step_s"),
+                ("tokens/s/GPU", "{:,.0f}", "tokens_per_s_per_gpu"),
+                ("TFLOPS/GPU", "{:.3g}", "tflops_per_gpu"),
+                ("MFU", "{:.1%}", "mfu"),
+            )
+        ]
+        for kind in PARALLELISMS:
+            seen = [(trace, trace.by_kind[kind]) for trace in traces if kind in trace.by_kind]
+            for name, key, estimated in (
+                ("communication", "communication_s", estimate.communication_s),
+                ("exposed", "exposed_s", estimate.exposed_communication_s),
+            ):
+                measured = [trace.a_step(getattr(traffic, key)) for trace, traffic in seen]
+                mean = statistics.fmean(measured) if measured else None
+                rows.append(Row(f"{kind} {name}, s a step", "{:.3f}", estimated.get(kind) or None, mean))
+        return [row for row in rows if row.estimated is not None or row.measured is not None]
+
+
+def read_run(folder: Path) -> tuple[Run, list[Finding]]:
+    findings: list[Finding] = []
+
+    def read(name: str, shape: type[_T]) -> _T | None:
+        try:
+            with (folder / name).open("rb") as file:
+                content = file.read(_MAX_BYTES).removeprefix(codecs.BOM_UTF8)
+            if (version := msgspec.json.decode(content, type=_Versioned).format) == 1:
+                return msgspec.json.decode(content, type=shape)
+            cause = f"it has format {version}, and this release reads 1. Upgrade nemo-overlap."
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as problem:
+            cause = f"{getattr(problem, 'strerror', problem)}. Copy it from the run's folder again."
+        findings.append(error("bad-run-record", f"Cannot read {str(folder / name)!r}: {cause}"))
+        return None
+
+    record = read(RECORD_FILE, _Record)
+    return Run(str(folder), record.plan if record else None, read(OUTCOME_FILE, Outcome)), findings

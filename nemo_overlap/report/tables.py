@@ -1,0 +1,94 @@
+"""A report's figures as text, the same for the terminal and the page."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from nemo_overlap.report.breakdown import Breakdown, Traffic
+from nemo_overlap.report.collect import Report
+
+_TRAFFIC = ("communication", "hidden", "exposed", "hidden %")
+
+
+class Table(NamedTuple):
+    title: str
+    headers: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    text_columns: tuple[int, ...]  # the others hold numbers
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not steer a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def trace_name(report: Report, trace: Breakdown) -> str:
+    """The rank, with the file where that alone would be ambiguous."""
+    if trace.rank is not None and sum(each.rank == trace.rank for each in report.ranks) == 1:
+        return trace.label
+    same_name = sum(Path(each.file).name == Path(trace.file).name for each in report.ranks)
+    return f"{trace.label} ({trace.file if same_name > 1 else Path(trace.file).name})"
+
+
+def tables(report: Report) -> list[Table]:
+    ranks = [(trace_name(report, each), each) for each in report.ranks]
+    unit = "ms a step" if all(each.steps for each in report.ranks) else "ms a step, or in all where no step is marked"
+    overview = [
+        (
+            name,
+            each.device,
+            str(each.steps or "-"),
+            *_ms(each, each.span_s, each.compute_s, each.idle_s),
+            *_traffic(each, each),
+        )
+        for name, each in ranks
+    ]
+    by_kind = [(name, kind, *_traffic(each, traffic)) for name, each in ranks for kind, traffic in each.by_kind.items()]
+    all_tables = [
+        Table(f"Each rank, in {unit}", ("rank", "on", "steps", "time", "compute", "idle", *_TRAFFIC), overview, (0, 1)),
+        Table("By kind of communication", ("rank", "kind", *_TRAFFIC), by_kind, (0, 1)),
+    ]
+    for run in report.runs:
+        rows: list[tuple[str, ...]] = [row.cells() for row in run.against_plan(report.ranks)]
+        if run.outcome:
+            rows.append(
+                (
+                    f"step of the slowest rank ({run.outcome.slowest_rank}), s",
+                    "-",
+                    f"{run.outcome.slowest_rank_step_s:.3f}",
+                )
+            )
+        all_tables.append(Table(f"{run.title}, in {run.folder}", ("", "estimated", "measured"), rows, (0,)))
+    return [table for table in all_tables if table.rows]
+
+
+def most_exposed(report: Report) -> Table:
+    rows = [
+        (trace_name(report, each), name, *_traffic(each, traffic))
+        for each in report.ranks
+        for name, traffic in each.by_name.items()
+    ]
+    return Table("By kernel or call, the most exposed first", ("rank", "name", *_TRAFFIC), rows, (0, 1))
+
+
+def headline(report: Report) -> str:
+    sentences = []
+    if total := sum(each.communication_s for each in report.ranks):
+        hidden, exposed = (sum(getattr(each, key) for each in report.ranks) for key in ("hidden_s", "exposed_s"))
+        share = exposed / sum(each.span_s for each in report.ranks)
+        sentences.append(
+            f"{hidden / total:.0%} of the communication was hidden; the rest took {share:.0%} of the time."
+        )
+    if report.slowest:
+        sentences.append(f"Rank {report.slowest.label} is the slowest: it computes longest.")
+    if any(each.device == "cpu" for each in report.ranks):
+        sentences.append("A trace without kernels gives times on the CPU, which say nothing of a GPU.")
+    return " ".join(sentences)
+
+
+def _ms(trace: Breakdown, *seconds: float) -> tuple[str, ...]:
+    return tuple(f"{trace.a_step(each) * 1e3:,.1f}" for each in seconds)
+
+
+def _traffic(trace: Breakdown, traffic: Traffic) -> tuple[str, ...]:
+    percent = "-" if traffic.hidden_percent is None else f"{traffic.hidden_percent:.2f}"
+    return (*_ms(trace, traffic.communication_s, traffic.hidden_s, traffic.exposed_s), percent)
