@@ -3,8 +3,8 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import nemo_run as run
@@ -12,7 +12,6 @@ import nemo_run as run
 from nemo_overlap.node import site
 from nemo_overlap.node.handoff import JOB_VARIABLE
 from nemo_overlap.plan.environment import MANAGED
-from nemo_overlap.plan.findings import Finding, error, note, warning
 from nemo_overlap.plugins.shipping import FOLDER, WithBootStage
 
 # NeMo-Run mounts the job's folder here or, without a container, rewrites this to the folder's real path.
@@ -46,7 +45,7 @@ def install_on_slurm(executor: Any, encoded: str, already_escaped: Iterable[str]
     # In a group with resource requests of their own, NeMo-Run reads these from each request.
     for target in (executor, *executor.resource_group):
         done = set(already_escaped) | {JOB_VARIABLE}
-        escaped = {name: value if name in done else _for_sbatch(name, value) for name, value in target.env_vars.items()}
+        escaped = {name: value if name in done else for_sbatch(name, value) for name, value in target.env_vars.items()}
         target.env_vars = escaped | {JOB_VARIABLE: encoded}
         # It must come last: srun takes the first word that is no option for its command.
         target.srun_args = [*_without(target.srun_args or [], boot), *boot]
@@ -61,7 +60,7 @@ def _without(words: list[str], run_of_words: list[str]) -> list[str]:
     return words
 
 
-def _for_sbatch(name: str, value: Any) -> str:
+def for_sbatch(name: str, value: Any) -> str:
     """NeMo-Run writes `export NAME=value` with no quoting, after it has turned `$$` into `$`.
 
     Two kinds of reference stay live: to the variable itself, as in `PATH=/x:$PATH`, and NeMo-Run's own macros.
@@ -81,35 +80,3 @@ def install_locally(executor: Any, encoded: str, already_escaped: Iterable[str])
     others = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
     env["PYTHONPATH"] = os.pathsep.join([hook, *(entry for entry in others if entry and entry != hook)])
     env[JOB_VARIABLE] = encoded
-
-
-def add_vboost(executor: Any) -> None:
-    """Shifts each GPU's power from memory to its cores for the length of the job. Needs sudo on the nodes."""
-
-    def slider(level: int) -> str:
-        return f'srun --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sudo nvidia-smi boost-slider --vboost {level}'
-
-    lines = f"trap {shlex.quote(slider(0))} EXIT\n{slider(1)}\n"
-    if lines not in (executor.setup_lines or ""):
-        executor.setup_lines = f"{executor.setup_lines or ''}\n{lines}"
-
-
-def slurm_findings(executor: Any, log_dir: str | None, sharp: bool) -> Iterator[Finding]:
-    """`log_dir` is where checkpoints go, if any are saved."""
-    if sharp and "sharp" not in f"{executor.network} {(executor.additional_parameters or {}).get('network')}":
-        yield error(
-            "sharp-not-requested", "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."
-        )
-    if log_dir and executor.container_image:
-        mounted = [mount.split(":")[:2][-1] for mount in executor.container_mounts]  # SOURCE[:TARGET[:FLAGS]]
-        if not any(PurePosixPath(log_dir).is_relative_to(target) for target in mounted):
-            message = f"dir={log_dir!r} is in no mount, so the next submission will not find its checkpoints."
-            yield warning("dir-not-kept", f"{message} Add it to the executor's container_mounts.")
-    if executor.packager.symlink_from_remote_dir:
-        yield note(
-            "not-shipped", "With symlink_from_remote_dir nothing is shipped: install nemo-overlap on the cluster."
-        )
-    literal = [name for name, value in executor.env_vars.items() if "$''" in _for_sbatch(name, value)]
-    if literal and JOB_VARIABLE not in executor.env_vars:
-        message = f"The `$` in {', '.join(literal)} reaches the job as text. To expand it, export it in setup_lines."
-        yield note("literal-dollar", message)

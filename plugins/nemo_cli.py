@@ -32,6 +32,7 @@ class OverlapContext(RunContext):
     """NeMo-Run's own context runs no plugin in a dry run or without an executor, and exits 0 after a failed job."""
 
     executor: Any
+    parse_fn: Any
     plugins: list[Any]
 
     def _execute_task(self, fn: Any, task_args: list[str]) -> None:
@@ -107,12 +108,12 @@ class OverlapContext(RunContext):
                 raise RunContextError(f"the job ended as {state}; its log is above.")
 
 
-@run.cli.factory
 def perf_env() -> run.Config[run.Plugin]:
     """`run.plugins=perf_env`, for a stock factory or to set the plugin's arguments."""
     return run.Config(PerfEnvPlugin)
 
 
+run.cli.factory(perf_env)
 for _name in recipes.__all__:
     run.cli.factory(getattr(recipes, _name), target=llm.pretrain)
 for _command in (llm.pretrain, llm.finetune, llm.train):

@@ -25,9 +25,10 @@ from nemo_overlap.plan.keys import parse_keys
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.resolve import resolve
+from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plan.values import count
-from nemo_overlap.plugins import executors
-from nemo_overlap.training.fields import get, has
+from nemo_overlap.plugins import batch_script, executors
+from nemo_overlap.training.fields import has
 
 
 @dataclass(kw_only=True)
@@ -125,15 +126,11 @@ class PerfEnvPlugin(run.Plugin):
                     error("executor-size", f"{message} Make them equal; our recipes follow if it is unset.")
                 )
         if isinstance(executor, run.SlurmExecutor):
-            log = get(task, "log")
-            findings += executors.slurm_findings(
-                executor, get(log, "ckpt") and get(log, "log_dir"), bool(job.knobs.use_sharp)
-            )
+            lead_s = (record_of(task) or {}).get("keys", {}).get("save_lead_s", save_lead_s(job))
+            findings += batch_script.findings_for(executor, job, lead_s)
         if executor and executors.launches_ranks(executor):
             job = replace(job, launcher="torchrun")
-        request = replace(
-            base, layout=own.layout | base.layout, settings=own.settings, strict=own.strict, mode=own.mode
-        )
+        request = replace(own.with_environment_of(base), layout=own.layout | base.layout)
         reading = reading._replace(job=job, request=request, findings=findings)
         return reading, plan_for(reading)
 
@@ -144,8 +141,8 @@ class PerfEnvPlugin(run.Plugin):
             findings.append(warning("vboost-needs-slurm", "enable_vboost=True does nothing on this executor."))
         if isinstance(executor, run.SlurmExecutor):
             executors.install_on_slurm(executor, encoded, escaped)
-            if self.enable_vboost:
-                executors.add_vboost(executor)
+            requeue = any(task.job and task.job.saves for task in tasks)
+            batch_script.add_lines(executor, vboost=self.enable_vboost, requeue=requeue)
         elif isinstance(executor, run.LocalExecutor):
             executors.install_locally(executor, encoded, escaped)
         else:

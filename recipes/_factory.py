@@ -9,7 +9,7 @@ from nemo_overlap.plan.recipe import RECIPES, Recipe
 
 # The `nemo` command parses by annotation. Any lets values through as typed, except that it turns `none` into None.
 # `**misspelt` lets an unknown key reach our parser, which names the nearest valid one.
-_WORDS = ("name", "dir", "data_path", "tokenizer", "recompute")
+_WORDS = ("name", "dir", "data_path", "tokenizer", "restore_from", "profile_steps", "profile_ranks", "recompute")
 _SIGNATURE = Signature(
     [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=str if key in _WORDS else Any) for key in KEYS]
     + [Parameter("misspelt", Parameter.VAR_KEYWORD, annotation=Any)]

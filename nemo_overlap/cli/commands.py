@@ -110,6 +110,21 @@ def probe_node(arguments: Namespace) -> int:
     return 0
 
 
+def index_data(arguments: Namespace) -> int:
+    """Build the data indices of a job beforehand. Needs NeMo and the data, but no GPU."""
+    recipe, keys = _read_recipe(arguments.recipe), _read_keys(arguments)
+    if not {"data_path", "dir"} <= keys.keys():
+        raise JobError(error("bad-value", "Indices are for data_path, and go under dir. Give both, as the job will."))
+    describe(recipe, keys)  # before the slow import, so that a mistake is reported at once
+    from nemo_overlap.graph.index import build_index
+
+    try:
+        print(f"The indices are in {build_index(recipe, keys)}")
+    except OSError as problem:
+        raise JobError(error("bad-file", f"Cannot index {keys['data_path']}: {problem}")) from None
+    return 0
+
+
 def exec_command(arguments: Namespace) -> int:
     """Set the plan's variables for this node's GPU, then become the command after `--`."""
     if not arguments.command:

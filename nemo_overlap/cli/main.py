@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from nemo_overlap import __version__
-from nemo_overlap.cli import commands
+from nemo_overlap.cli import commands, report
 from nemo_overlap.plan.findings import JobError
 
 
@@ -23,9 +23,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         epilog = f"example: nemo-overlap {name} {example}"
         command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
         command.set_defaults(run=run)
-        if name != "exec":
+        if name not in ("exec", "index"):
             command.add_argument("--json", action="store_true", help="print JSON, and nothing else")
-        if name in ("explain", "search", "exec"):
+        if name in ("explain", "search", "exec", "index"):
             command.add_argument("recipe", help="a name from `nemo-overlap list`")
             command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
         if name in ("explain", "search"):
@@ -40,6 +40,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     search.add_argument("--top", default="10", metavar="K", help="how many layouts to show (default: 10)")
     add("probe", commands.probe_node, "--json > node.json")
     add("exec", commands.exec_command, "llama3_70b_perf num_nodes=8 -- torchrun --nnodes 8 train.py")
+    add("index", commands.index_data, "llama3_70b_perf data_path=/data/web tokenizer=/models/llama3 dir=/runs")
+    report.add_arguments(add("report", report.report, "/runs/llama3_70b_perf --html report.html"))
     return parser, dict(subparsers.choices)
 
 

@@ -14,7 +14,13 @@ from nemo_overlap.plan.hardware import GPUS
 from nemo_overlap.plan.plan import Plan, brief
 from nemo_overlap.plan.recipe import Recipe
 
-_SECTIONS = {"layout": "Layout", "settings": "Overlap", "companions": "Other settings", "env": "Environment"}
+_SECTIONS = {
+    "layout": "Layout",
+    "settings": "Overlap",
+    "context": "Context parallelism",
+    "companions": "Other settings",
+    "env": "Environment",
+}
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 _ORIGIN_STYLES = {"published": "green", "derived": "cyan", "estimated": "yellow", "user": "magenta"}
 _BAR_WIDTH = 50
@@ -110,14 +116,20 @@ def print_plan(plan: Plan) -> None:
 def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str]]:
     """A table's layers get a line each."""
     return [
-        ("\n".join(values), "\n".join(" ".join(map(brief, values.values())).split()), Text(origin, _ORIGIN_STYLES.get(origin, "")), reason)
+        (
+            "\n".join(values),
+            "\n".join(" ".join(map(brief, values.values())).split()),
+            Text(origin, _ORIGIN_STYLES.get(origin, "")),
+            reason,
+        )
         for values, origin, reason in plan.by_reason(section)
     ]
 
 
 def _print_estimate(estimate: dict[str, Any], out: Console) -> None:
     out.print(Text("Estimate (from a model, not a measurement)", "bold"))
-    out.print(f" peak memory {estimate['peak_memory_gib']:.0f} GiB")
+    peak, room = estimate["peak_memory_gib"], estimate["memory_with_head_room_gib"]
+    out.print(f" peak memory {peak:.0f} GiB; {room:.0f} GiB with room for CUDA, NCCL and fragmentation")
     if (step := estimate["step_s"]) is None:
         out.print(" no estimate of speed: this GPU's peak rate is unknown")
         return

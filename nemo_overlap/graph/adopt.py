@@ -12,6 +12,7 @@ from nemo_overlap.plan.presets import PRESETS
 from nemo_overlap.plan.tables import read_table
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.fields import built, get, passed
+from nemo_overlap.training.throughput import Throughput
 
 
 def with_overlap(recipe: Any, **settings: Any) -> Any:
@@ -42,5 +43,7 @@ def with_overlap(recipe: Any, **settings: Any) -> Any:
                 del parts.config.tp_comm_overlap_rs_dgrad
     replacement = run.Config(CommOverlapCallback, **parse_keys(arguments | settings), recipe=record_of(recipe) or {})
     others = [callback for callback in as_list(get(parts.trainer, "callbacks")) if callback not in stock + ours]
-    parts.trainer.callbacks = [*others, replacement]
+    parts.trainer.callbacks = [*others, replacement] + (
+        [] if callbacks_of(recipe, Throughput) else [run.Config(Throughput)]
+    )
     return recipe

@@ -8,8 +8,10 @@ from nemo.collections import llm
 
 from nemo_overlap.graph.parts import callbacks_of, record_of, require_parts
 from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.fields import STRATEGY_FIELDS, Parts, get, has, is_a, passed
+from nemo_overlap.training.requeue import SaveBeforeStop
 
 OURS = history.Location("nemo_overlap", 0, None)
 
@@ -58,7 +60,7 @@ def keep_settings(recipe: Any, settings: dict[str, Any]) -> None:
 
 
 def piece_name(parts: Parts, node: Any) -> str:
-    return next(name for name, piece in vars(parts).items() if piece is node)
+    return next((name for name, piece in vars(parts).items() if piece is node), "")
 
 
 def _values(plan: Plan, parts: Parts, max_steps: int) -> Iterator[tuple[Any, str, Any]]:
@@ -71,6 +73,10 @@ def _values(plan: Plan, parts: Parts, max_steps: int) -> Iterator[tuple[Any, str
     yield parts.strategy, "fsdp", "megatron" if layout.fsdp else None
     yield parts.trainer, "num_nodes", job.num_nodes
     yield parts.trainer, "devices", job.gpus_per_node
+    if "save_lead_s" not in job.pinned:  # the more nodes, the faster they write
+        yield from (
+            (saver, "lead_s", save_lead_s(job)) for saver in parts.trainer.callbacks if is_a(saver, SaveBeforeStop)
+        )
     yield parts.data, "global_batch_size", job.global_batch_size
     yield parts.data, "micro_batch_size", layout.micro_batch_size
     if is_a(parts.data, llm.MockDataModule) and max_steps > 0:

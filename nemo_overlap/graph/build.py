@@ -3,6 +3,7 @@
 from pathlib import PurePosixPath
 from typing import Any
 
+import fiddle as fdl
 import nemo_run as run
 from megatron.core.distributed import DistributedDataParallelConfig
 from nemo import lightning as nl
@@ -12,18 +13,17 @@ from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
 from nemo.collections.llm.recipes.log.default import default_log, default_resume, tensorboard_logger
 from nemo.collections.llm.recipes.optim.adam import distributed_fused_adam_with_cosine_annealing
 from nemo.collections.llm.recipes.precision import mixed_precision
-from nemo.lightning.pytorch.callbacks.garbage_collection import GarbageCollectionCallback
-from nemo.utils.exp_manager import TimingCallback
 
 from nemo_overlap.graph.apply import apply_plan, writing_as_ours
+from nemo_overlap.graph.callbacks import DEFAULT_SEED, callbacks_for
 from nemo_overlap.node.handoff import Node
+from nemo_overlap.plan.blend import is_blend_file, prefix_of, read_blend
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.hardware import GPUS, Hardware
 from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.keys import CALLBACK_KEYS, only
 from nemo_overlap.plan.recipe import Recipe
 from nemo_overlap.plan.resolve import REHEARSAL_HARDWARE, resolve
-from nemo_overlap.training.callback import CommOverlapCallback
+from nemo_overlap.plan.resume import kept_mathematics
 
 _BENCHMARK_STEPS = 50
 # NeMo sizes the data index by the step count, and builds it while the GPUs wait; its own default is over a million.
@@ -32,16 +32,21 @@ _TRAINING_STEPS = 10_000
 
 def build_recipe(recipe: Recipe, keys: dict[str, Any]) -> Any:
     node = Node.of_this_process()
-    if node and node.task.job and node.task.job.recipe == recipe.name:
+    if node and node.task.job and node.task.job.recipe == recipe.name and node.task.keys is not None:
         keys = node.task.keys | keys  # under `nemo-overlap exec`, they need not be repeated
+    else:
+        node = None
     job, request = describe(recipe, keys)
+    if node and node.kept:
+        keys = keys | kept_mathematics(job, node.kept)
+        job = describe(recipe, keys)[0]
     with writing_as_ours():
         graph = _graph(recipe, job, keys)
         if job.rehearsal:
             from nemo_overlap.graph.twin import shrink  # a GPU run never loads the CPU stand-in
 
             shrink(graph, job, keys)
-    if node and node.probe and not job.rehearsal:
+    if node and job.rehearsal == (node.probe is None):
         plan = node.plan(job, request)
     else:
         plan = resolve(job, _hardware_until_the_node_knows(job), request, advise=False)
@@ -62,6 +67,8 @@ def _graph(recipe: Recipe, job: Job, keys: dict[str, Any]) -> Any:
     if keys.get("token_dropping"):
         config.moe_expert_capacity_factor = 1.0
         config.moe_pad_expert_input_to_capacity = True
+    if job.deterministic:
+        fdl.assign(config, deterministic_mode=True, cross_entropy_loss_fusion=False)
     steps = keys.get("max_steps", _BENCHMARK_STEPS if job.synthetic_data else _TRAINING_STEPS)
     name = keys.get("name", recipe.name)
     log = default_log(dir=keys.get("dir"), name=name, tensorboard_logger=tensorboard_logger(name=name))
@@ -69,7 +76,7 @@ def _graph(recipe: Recipe, job: Job, keys: dict[str, Any]) -> Any:
         llm.pretrain,
         model=run.Config(getattr(llm, recipe.nemo_model), config=config),
         data=_data(job, keys),
-        trainer=_trainer(recipe, job, keys, steps),
+        trainer=_trainer(job, keys, steps),
         log=log,
         resume=default_resume(),
         optim=distributed_fused_adam_with_cosine_annealing(
@@ -78,21 +85,29 @@ def _graph(recipe: Recipe, job: Job, keys: dict[str, Any]) -> Any:
             warmup_steps=min(2000, steps // 10),
         ),
     )
-    if job.synthetic_data or job.rehearsal:  # these must leave no checkpoint for a real run to resume from
-        graph.log.ckpt = None
-        graph.resume = None
-        graph.trainer.enable_checkpointing = False
-        graph.trainer.limit_val_batches = 0
-        graph.trainer.limit_test_batches = 0
+    _set_checkpoints(graph, job, keys)
     return graph
 
 
-def _trainer(recipe: Recipe, job: Job, keys: dict[str, Any], steps: int) -> Any:
-    record = {
-        "name": recipe.name,
-        "keys": {key: value for key, value in keys.items() if key not in CALLBACK_KEYS},
-        "deferral_limit": job.deferral_limit,
-    }
+def _set_checkpoints(graph: Any, job: Job, keys: dict[str, Any]) -> None:
+    validates = not (job.synthetic_data or job.rehearsal)
+    if not validates:
+        fdl.assign(graph.trainer, limit_val_batches=0, limit_test_batches=0)
+    if job.saves:
+        graph.log.ckpt.save_optim_on_train_end = True  # so that a finished run can be extended
+        if "save_every" in keys:
+            fdl.assign(graph.log.ckpt, every_n_train_steps=keys["save_every"], train_time_interval=None)
+        if not validates:  # there is no loss to rank checkpoints by, so only the last is kept
+            fdl.assign(graph.log.ckpt, monitor=None, save_top_k=0, filename="{step}")
+    else:  # a benchmark must neither resume from a real run's checkpoint, nor leave one for it
+        graph.log.ckpt = None
+        graph.trainer.enable_checkpointing = False
+        graph.resume.resume_if_exists = False
+    if "restore_from" in keys:
+        graph.resume.restore_config = run.Config(nl.RestoreConfig, path=keys["restore_from"])
+
+
+def _trainer(job: Job, keys: dict[str, Any], steps: int) -> Any:
     return run.Config(
         nl.Trainer,
         accelerator="gpu",
@@ -102,11 +117,7 @@ def _trainer(recipe: Recipe, job: Job, keys: dict[str, Any], steps: int) -> Any:
             use_sharp=keys.get("sharp", False),
         ),
         plugins=_precision(job),
-        callbacks=[
-            run.Config(TimingCallback),
-            run.Config(GarbageCollectionCallback, gc_interval_train=100, gc_interval_val=100),
-            run.Config(CommOverlapCallback, **only(keys, CALLBACK_KEYS), recipe=record),
-        ],
+        callbacks=callbacks_for(job, keys),
         max_steps=steps,
         val_check_interval=min(2000, steps),
         limit_val_batches=32,
@@ -140,12 +151,14 @@ def _data(job: Job, keys: dict[str, Any]) -> Any:
         tokenizer = run.Config(AutoTokenizer, pretrained_model_name=source)
     if job.synthetic_data:
         return run.Config(llm.MockDataModule, seq_length=job.seq_length, tokenizer=tokenizer)
-    prefix = keys["data_path"].removesuffix(".bin").removesuffix(".idx")
+    path = keys["data_path"]
+    paths = run.Config(read_blend, path=path) if is_blend_file(path) else [prefix_of(path)]
     # By default the index goes beside the data, which is often read-only.
     index = str(PurePosixPath(keys.get("dir", "nemo_experiments"), "data_index"))
     return run.Config(
         llm.PreTrainingDataModule,
-        paths=[prefix],
+        paths=paths,
+        seed=keys.get("seed", DEFAULT_SEED),
         seq_length=job.seq_length,
         tokenizer=tokenizer,
         index_mapping_dir=index,

@@ -8,6 +8,7 @@ import yaml
 from nemo_run.core.serialization import yaml as _yaml_support  # noqa: F401 (registers run.Partial's representer)
 
 from nemo_overlap.graph.apply import apply_plan
+from nemo_overlap.graph.carry_over import carry_over
 from nemo_overlap.graph.parts import record_of
 from nemo_overlap.node.boot import node_for
 from nemo_overlap.plan.findings import raise_errors
@@ -28,6 +29,8 @@ class ResolvedOnNode(run.Partial):
             return resolve_on_node(recipe)
         plan = node.plan(node.task.job, node.task.request)
         raise_errors(plan.findings)
+        if node.kept:
+            carry_over(recipe, node.task.job, node.kept)
         apply_plan(recipe, plan)
         return recipe
 

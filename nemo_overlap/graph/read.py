@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +20,14 @@ from nemo_overlap.plan.companions import COMPANIONS
 from nemo_overlap.plan.findings import Finding, JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.keys import CALLBACK_KEYS, KEYS, SETTING_KEYS, parse_keys
+from nemo_overlap.plan.keys import CALLBACK_KEYS, CONTEXT_KEYS, KEYS, SETTING_KEYS, only, parse_keys
 from nemo_overlap.plan.layout import make_layout
 from nemo_overlap.plan.recipe import RECIPES
 from nemo_overlap.plan.request import Mode, Request
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.fields import Parts, built, class_of, get, is_a, passed, read_job, read_layout, read_settings
 
-_AS_IN_THE_GRAPH = ("precision", "grad_reduce_in_fp32", "link_gbps", "adapters", "ragged_batches")
+_AS_IN_THE_GRAPH = ("precision", "grad_reduce_in_fp32", "link_gbps", "adapters", "ragged_batches", "run_dir")
 _OTHER_FIELDS = (("config", "seq_length"), ("config", "recompute_method"), ("data", "num_train_samples"))
 
 
@@ -57,7 +58,9 @@ def read_recipe(recipe: Any, defaults: dict[str, Any]) -> Reading:
     record, arguments = record_of(recipe), _callback_arguments(recipe)
     layout = {key: values[key] for key in read_layout(parts)}
     request = _request(recipe, parts, job, layout, arguments)
-    job = replace(job, link_gbps=arguments.get("link_gbps"), gpu=defaults.get("gpu", "auto"))
+    log = get(recipe, "log")
+    run_dir = get(log, "log_dir") and str(PurePosixPath(log.log_dir, get(log, "name", "default")))
+    job = replace(job, link_gbps=arguments.get("link_gbps"), gpu=defaults.get("gpu", "auto"), run_dir=run_dir)
     if not record or "name" not in record:
         return Reading(job, request, findings, [])
 
@@ -65,6 +68,10 @@ def read_recipe(recipe: Any, defaults: dict[str, Any]) -> Reading:
     pinned = {key: values[key] for key, fields in FIELDS_OF.items() if any(".".join(f) in yours for f in fields)}
     keys = defaults | record["keys"] | pinned | request.settings | {"seq_length": job.seq_length}
     ours, our_request = describe(RECIPES[record["name"]], keys)
+    by_keys = describe(RECIPES[record["name"]], record["keys"])[0]
+    overridden = [
+        key for key in ("seq_length", "precision", "grad_reduce_in_fp32") if getattr(job, key) != getattr(by_keys, key)
+    ]
     not_yours = [name for name in COMPANIONS if f"{piece_name(parts, parts.owner_of(name))}.{name}" not in yours]
     ours = replace(
         ours,
@@ -72,7 +79,8 @@ def read_recipe(recipe: Any, defaults: dict[str, Any]) -> Reading:
         knobs=replace(job.knobs, **dict.fromkeys(not_yours)),
         model_seq_length=job.model_seq_length if "config.seq_length" in yours else None,
         synthetic_data=is_a(parts.data, llm.MockDataModule),
-        loses_checkpoints=bool(get(get(recipe, "log"), "ckpt")) and not get(get(recipe, "log"), "log_dir"),
+        saves=bool(get(log, "ckpt")),
+        pinned=tuple(sorted({*record["keys"], *pinned, *overridden})),
         **{key: getattr(job, key) for key in _AS_IN_THE_GRAPH},
     )
     unkeyed = {key: value for key, value in pinned.items() if key not in KEYS}
@@ -94,10 +102,16 @@ def _callback_arguments(recipe: Any) -> dict[str, Any]:
 
 
 def _request(recipe: Any, parts: Parts, job: Job, layout: dict[str, Any], arguments: dict[str, Any]) -> Request:
-    asked = {key: value for key, value in arguments.items() if key in SETTING_KEYS}
+    asked = only(arguments, SETTING_KEYS)
     if callbacks_of(recipe, CommOverlapCallback):
         mode: Mode = "callback" if record_of(recipe) is None else "tuned"
-        return Request(layout, read_settings(parts) | asked, strict=arguments.get("strict", False), mode=mode)
+        return Request(
+            layout,
+            read_settings(parts) | asked,
+            only(arguments, CONTEXT_KEYS),
+            strict=arguments.get("strict", False),
+            mode=mode,
+        )
     if callbacks_of(recipe, MegatronCommOverlapCallback):  # it overwrites whatever the configs say
         return Request(layout, asked, mode="stock")
     # Without a callback, the configs are all there is.

@@ -6,13 +6,12 @@ import fiddle as fdl
 import nemo_run as run
 import torch
 
+from nemo_overlap.graph.callbacks import DEFAULT_SEED
 from nemo_overlap.plan.job import Job
 from nemo_overlap.rehearsal.data import CountingData
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
-from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.fields import is_a
 
 _STEPS = 20
 _LEARNING_RATE = 1e-2
@@ -43,7 +42,7 @@ def shrink(graph: Any, job: Job, keys: dict[str, Any]) -> None:
         bf16=False,
         use_cpu_initialization=True,
         gradient_accumulation_fusion=True,  # the stand-in has Apex's kernel, which deferral needs
-        transformer_layer_spec=cpu_layer_spec,
+        transformer_layer_spec=run.Partial(cpu_layer_spec, seed=keys.get("seed", DEFAULT_SEED)),
     )
 
     if job.synthetic_data:
@@ -56,8 +55,8 @@ def shrink(graph: Any, job: Job, keys: dict[str, Any]) -> None:
     fdl.update_callable(trainer, RehearsalTrainer)
     fdl.assign(trainer, accelerator="cpu", max_steps=steps, val_check_interval=steps, logger=False)
     fdl.assign(trainer, enable_progress_bar=False, enable_model_summary=False)
-    fdl.assign(trainer.strategy, process_group_backend="gloo", ckpt_async_save=False)
-    trainer.callbacks = [cb for cb in trainer.callbacks if is_a(cb, CommOverlapCallback)] + [run.Config(Progress)]
+    fdl.assign(trainer.strategy, process_group_backend="gloo")
+    trainer.callbacks.append(run.Config(Progress))
     graph.log.tensorboard = None
 
     lr = keys.get("lr", _LEARNING_RATE)

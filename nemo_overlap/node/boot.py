@@ -1,5 +1,6 @@
 """The boot stage: probes the GPU, resolves the plan and sets its variables, all before torch is imported."""
 
+import importlib.util
 import os
 import re
 import signal
@@ -8,11 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from nemo_overlap import __version__
 from nemo_overlap.node.agreement import Vote, sign_roster
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission, Task
 from nemo_overlap.node.probe import node_name, probe
+from nemo_overlap.node.run_record import has_checkpoint, read_kept
 from nemo_overlap.plan.environment import MANAGED, script_environment
-from nemo_overlap.plan.findings import JobError, error, raise_errors
+from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
 
 
 def say(message: str) -> None:
@@ -23,7 +26,17 @@ def say(message: str) -> None:
 
 def look_around(task: Task, in_time: bool = True) -> Node:
     inherited = {name: os.environ[name] for name in MANAGED if name in os.environ and name not in task.request.env}
-    return Node(task, None if task.job and task.job.rehearsal else probe(), inherited, in_time)
+    job = task.job
+    kept = read_kept(job.run_dir) if job and job.saves and job.run_dir and has_checkpoint(job.run_dir) else None
+    return Node(task, None if job and job.rehearsal else probe(), inherited, kept, _torch_version(), in_time)
+
+
+def _torch_version() -> tuple[int, int] | None:
+    """Without importing it."""
+    spec = importlib.util.find_spec("torch")
+    source = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    version = re.search(r"__version__ = .(\d+)\.(\d+)", source.read_text()) if source and source.exists() else None
+    return (int(version[1]), int(version[2])) if version else None
 
 
 def boot(task: Task, roster: Path | None = None) -> Node:
@@ -50,7 +63,11 @@ def boot(task: Task, roster: Path | None = None) -> Node:
 
 def submitted_task(command: Sequence[str]) -> Task:
     """The task that `command` runs. NeMo-Run numbers the files of a group's tasks NAME-0, NAME-1 and so on."""
-    tasks = Submission.decode(os.environ.get(JOB_VARIABLE, "")).tasks
+    submission = Submission.decode(os.environ.get(JOB_VARIABLE, ""))
+    if submission.version != __version__:
+        message = f"The job was checked by nemo-overlap {submission.version}, but {node_name()} runs {__version__}"
+        say(str(warning("version-differs", f"{message}, whose plan may differ. Install the same one on both.")))
+    tasks = submission.tasks
     if len(tasks) == 1:
         return tasks[0]
     numbered = re.search(r"-(\d+)(?:_fn_or_script|\.sh)\b", " ".join(command))

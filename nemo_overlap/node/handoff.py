@@ -9,16 +9,18 @@ import hashlib
 import json
 import os
 import zlib
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from nemo_overlap import __version__
 from nemo_overlap.node.probe import Probe, contradictions
 from nemo_overlap.plan.findings import JobError, error, warning
 from nemo_overlap.plan.hardware import Hardware
 from nemo_overlap.plan.job import Job, Knobs, Model, Variant
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.request import Request
-from nemo_overlap.plan.resolve import REHEARSAL_HARDWARE, resolve
+from nemo_overlap.plan.resolve import REHEARSAL_HARDWARE
+from nemo_overlap.plan.resume import resolve_resumed
 
 JOB_VARIABLE = "NEMO_OVERLAP_JOB"
 NODE_VARIABLE = "NEMO_OVERLAP_NODE"
@@ -29,7 +31,7 @@ _FORMAT = 1
 class Task:
     job: Job | None  # None for a script, of which we know at most `request.layout`
     request: Request
-    keys: dict[str, Any] = field(default_factory=dict)  # those given to `nemo-overlap exec`
+    keys: dict[str, Any] | None = None  # those given to `nemo-overlap exec`; None if the task was submitted
 
     @property
     def digest(self) -> str:
@@ -39,7 +41,8 @@ class Task:
     def from_dict(cls, stored: dict[str, Any]) -> "Task":
         if job := stored["job"]:
             variants = tuple(Variant(**variant) for variant in job["variants"])
-            job = Job(**job | {"model": Model(**job["model"]), "knobs": Knobs(**job["knobs"]), "variants": variants})
+            typed = {"model": Model(**job["model"]), "knobs": Knobs(**job["knobs"]), "pinned": tuple(job["pinned"])}
+            job = Job(**job | typed | {"variants": variants})
         return cls(job, Request(**stored["request"]), stored["keys"])
 
 
@@ -47,6 +50,7 @@ class Task:
 class Submission:
     tasks: tuple[Task, ...]  # more than one for a NeMo-Run task group, whose tasks share an executor
     escaped: tuple[str, ...] = ()  # the executor's variables that are already protected from the shell
+    version: str = __version__
 
     def encode(self) -> str:
         return base64.b64encode(zlib.compress(_dump(self).encode())).decode()
@@ -55,7 +59,7 @@ class Submission:
     def decode(cls, encoded: str) -> "Submission":
         try:
             stored = _load(zlib.decompress(base64.b64decode(encoded)))
-            return cls(tuple(map(Task.from_dict, stored["tasks"])), tuple(stored["escaped"]))
+            return cls(tuple(map(Task.from_dict, stored["tasks"])), tuple(stored["escaped"]), stored["version"])
         except (ValueError, TypeError, KeyError, zlib.error) as problem:
             raise _unreadable(JOB_VARIABLE, problem) from None
 
@@ -67,14 +71,17 @@ class Node:
     task: Task
     probe: Probe | None  # None in a rehearsal
     inherited_env: dict[str, str]
+    kept: dict[str, dict[str, Any]] | None = None  # from the run's record, if there is a checkpoint to resume from
+    torch_version: tuple[int, int] | None = None
     in_time: bool = True  # False: there was no boot stage, and the process found this out for itself
 
     @property
     def hardware(self) -> Hardware:
-        return Hardware(self.probe.gpu, inherited_env=self.inherited_env) if self.probe else REHEARSAL_HARDWARE
+        hardware = Hardware(self.probe.gpu) if self.probe else REHEARSAL_HARDWARE
+        return replace(hardware, inherited_env=self.inherited_env, torch_version=self.torch_version)
 
     def plan(self, job: Job, request: Request) -> Plan:
-        plan = resolve(job, self.hardware, request)
+        plan = resolve_resumed(job, self.hardware, request, self.kept)
         extra = list(contradictions(self.probe, job)) if self.probe else []
         if self.probe and job.gpu not in ("auto", plan.gpu):
             message = f"The job was checked for gpu={job.gpu}, but this is {plan.gpu}; the plan is for what is here."
@@ -91,7 +98,9 @@ class Node:
         try:
             stored = _load(encoded)
             probe = stored["probe"] and Probe.from_dict({"format": 1, **stored["probe"]})
-            return cls(Task.from_dict(stored["task"]), probe, stored["inherited_env"], stored["in_time"])
+            torch_version = stored["torch_version"] and tuple(stored["torch_version"])
+            task, inherited, kept = Task.from_dict(stored["task"]), stored["inherited_env"], stored["kept"]
+            return cls(task, probe, inherited, kept, torch_version, stored["in_time"])
         except (ValueError, TypeError, KeyError) as problem:
             raise _unreadable(NODE_VARIABLE, problem) from None
 

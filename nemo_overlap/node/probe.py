@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import reprlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -57,13 +58,13 @@ class Probe:
                 read("nics", lambda nics: {str(nic): positive(rate) for nic, rate in dict(nics or {}).items()}),
             )
         except (KeyError, TypeError, ValueError) as problem:
-            cause = "is missing" if isinstance(problem, KeyError) else f"({values[name]!r:.80}) {problem}"
+            cause = "is missing" if isinstance(problem, KeyError) else f"({reprlib.repr(values[name])}) {problem}"
             message = f"In the hardware file, {name} {cause}. `nemo-overlap probe --json` on a node writes a good one."
             raise JobError(error("bad-file", message)) from None
 
 
 def _capability(value: Any) -> tuple[int, int]:
-    parts = value if isinstance(value, list | tuple) else str(value).split(".")
+    parts = value if isinstance(value, list | tuple) else word(value).split(".")
     if len(parts) != 2:
         raise ValueError("must be a major and a minor number, such as [9, 0]")
     return count(1, 99)(parts[0]), count(0, 99)(parts[1])

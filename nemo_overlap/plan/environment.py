@@ -1,10 +1,10 @@
 """The variables that must be set before torch is imported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from nemo_overlap.plan.findings import error, note, warning
 from nemo_overlap.plan.hardware import CPU, Gpu, Hardware, relatives
-from nemo_overlap.plan.job import Knobs
+from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 from nemo_overlap.plan.ledger import YOURS, Ledger
 from nemo_overlap.plan.request import Request
@@ -21,7 +21,13 @@ _ALWAYS = {
 }
 _ATTENTION = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN")
 _GRACE = {"NCCL_NET_GDR_LEVEL": "PHB", "NCCL_NET_GDR_C2C": "1"}
+DUMP_FILE = "TORCH_FR_DUMP_TEMP_FILE"
+_HEARTBEAT = "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"
+_OLD_NAMES = {"TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE", DUMP_FILE: "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"}
+_DUMP_ON_TIMEOUT = ("TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_ASYNC_ERROR_HANDLING")
+_DETERMINISTIC = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "NCCL_ALGO": "Ring"}
 MANAGED = (
+    *(*_OLD_NAMES, *_OLD_NAMES.values(), *_DUMP_ON_TIMEOUT, _HEARTBEAT, *_DETERMINISTIC),
     *(CONNECTIONS, ALLOCATOR, *_MARGINS, *_ALWAYS, *_ATTENTION, *_GRACE),
     *("NCCL_P2P_NET_CHUNKSIZE", "NCCL_NVLS_ENABLE", "NCCL_CTA_POLICY", "UB_SKIPMC"),
 )
@@ -48,9 +54,10 @@ def expands_segments(env: Mapping[str, str]) -> bool:
     return _EXPANDABLE in env.get(ALLOCATOR, "").replace(" ", "")
 
 
-def decide_environment(hardware: Hardware, layout: Layout, knobs: Knobs | None, ledger: Ledger) -> None:
-    """For a script, which we cannot see into, `knobs` is None and `layout` holds only what the user stated."""
+def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, ledger: Ledger) -> None:
+    """For a script, which we cannot see into, `job` is None and `layout` holds only what the user stated."""
     gpu, request, inherited = hardware.gpu, ledger.request, hardware.inherited_env
+    knobs = job.knobs if job else None
 
     def put(name: str, value: str, reason: str, binding: bool = False) -> None:
         if name in request.env:
@@ -60,6 +67,12 @@ def decide_environment(hardware: Hardware, layout: Layout, knobs: Knobs | None, 
         ledger.env[name] = value
         ledger.explain(name, reason)
 
+    for name, value, reason in _for_hangs(job):
+        put(name, value, reason)
+        if name in _OLD_NAMES and hardware.torch_version and hardware.torch_version < (2, 9):
+            put(_OLD_NAMES[name], ledger.env[name], "The same, under the name that older torch reads.")
+    for name, value in _DETERMINISTIC.items() if job and job.deterministic else ():
+        put(name, value, "With deterministic=True, cuBLAS, TE and NCCL keep to one order of summing.", binding=True)
     if gpu is CPU:
         put("OMP_NUM_THREADS", "1", "Several ranks share a few cores.")
         return
@@ -110,6 +123,18 @@ def decide_environment(hardware: Hardware, layout: Layout, knobs: Knobs | None, 
     elif expands_segments(inherited):
         rest = [option for option in inherited[ALLOCATOR].replace(" ", "").split(",") if option != _EXPANDABLE]
         put(ALLOCATOR, ",".join(rest), f"As inherited, less {_EXPANDABLE}, which crashes with {clash}.", binding=True)
+
+
+def _for_hangs(job: Job | None) -> Iterator[tuple[str, str, str]]:
+    reason = "On a timeout, each rank dumps its last collectives, and then ends."
+    yield "TORCH_FR_BUFFER_SIZE", "2000", reason
+    for name in _DUMP_ON_TIMEOUT:
+        yield name, "1", reason
+    if job and (job.run_dir or job.recipe):
+        yield DUMP_FILE, f"{job.run_dir or f'nemo_experiments/{job.recipe}'}/flight_recorder/rank_", reason
+    if job and job.recipe:
+        reason = "NeMo takes this for the timeout of its first process group, which waits while data is indexed."
+        yield _HEARTBEAT, str(job.startup_timeout_s), reason
 
 
 def script_environment(request: Request, hardware: Hardware) -> Ledger:

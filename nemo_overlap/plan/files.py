@@ -1,6 +1,7 @@
 """Reads the small YAML and JSON files that users hand us, however their editor saved them."""
 
 import codecs
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,13 @@ MAX_BYTES = 10 * 1024**2
 def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
     """The mapping at the top of a file; `what` names the file's purpose in errors."""
     import yaml  # boot reads no files, and should not pay for this import
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            if repeated := [name for name, times in Counter(names).items() if times > 1]:  # YAML keeps the last
+                raise refuse(f"{repeated[0]} is given twice. Keep one.")
+            return super().construct_mapping(node, deep)
 
     def refuse(cause: str) -> JobError:
         return JobError(error("bad-file", f"Cannot read {what} from {str(path)!r}: {cause}"))
@@ -28,7 +36,9 @@ def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
         content = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         # JSON is YAML, once it has lost its tabs and `//` comments.
         lines = [line.expandtabs(4) for line in content.splitlines() if not line.lstrip().startswith("//")]
-        loaded = yaml.safe_load("\n".join(lines))
+        loaded = yaml.load("\n".join(lines), Loader)
+    except JobError:
+        raise
     except UnicodeDecodeError:
         raise refuse("it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as problem:

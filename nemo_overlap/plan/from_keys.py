@@ -3,19 +3,21 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any
 
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.hardware import GPUS
 from nemo_overlap.plan.job import Job, Knobs, Model
-from nemo_overlap.plan.keys import LAYOUT_KEYS, MAX_GPUS, SETTING_KEYS, only
+from nemo_overlap.plan.keys import CONTEXT_KEYS, LAYOUT_KEYS, MAX_GPUS, SETTING_KEYS, only
 from nemo_overlap.plan.recipe import Recipe
 from nemo_overlap.plan.request import Request
 
 
 def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
     _check_combination(recipe, keys)
-    request = Request(only(keys, LAYOUT_KEYS), only(keys, SETTING_KEYS), strict=keys.get("strict", False))
+    layout, settings, context = (only(keys, names) for names in (LAYOUT_KEYS, SETTING_KEYS, CONTEXT_KEYS))
+    request = Request(layout, settings, context, strict=keys.get("strict", False))
     gpu = keys.get("gpu", "auto")
     gpus_per_node = keys.get("num_gpus_per_node") or (GPUS[gpu].gpus_per_node if gpu in GPUS else 8)
     num_nodes = keys.get("num_nodes") or math.ceil(recipe.gpus / gpus_per_node)
@@ -38,19 +40,23 @@ def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
         published_seq_length=recipe.seq_length,
         deferral_limit=recipe.deferral_limit,
         synthetic_data="data_path" not in keys,
-        loses_checkpoints="data_path" in keys and "dir" not in keys and not keys.get("rehearse"),
+        saves="save_every" in keys or ("data_path" in keys and ("dir" in keys or not keys.get("rehearse"))),
+        run_dir=str(PurePosixPath(keys["dir"], keys.get("name", recipe.name))) if "dir" in keys else None,
+        pinned=tuple(sorted(keys)),
+        **only(keys, ("deterministic", "startup_timeout_s")),
         knobs=Knobs(moe_pad_expert_input_to_capacity=keys.get("token_dropping"), use_sharp=keys.get("sharp")),
     ).on_nodes(num_nodes)
     return _small_twin(job, request, keys) if keys.get("rehearse") else (job, request)
 
 
 def _check_combination(recipe: Recipe, keys: Mapping[str, Any]) -> None:
-    if "data_path" in keys and "tokenizer" not in keys:
-        message = (
-            f"data_path={keys['data_path']!r} needs the tokenizer that made it, which is saved with each checkpoint. "
-            "Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
-        )
-        raise JobError(error("tokenizer-missing", message))
+    for key in ("data_path", "restore_from"):
+        if key in keys and "tokenizer" not in keys:
+            message = (
+                f"{key}={keys[key]!r} needs the tokenizer that made it, which is saved with each checkpoint. "
+                "Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
+            )
+            raise JobError(error("tokenizer-missing", message))
     if keys.get("token_dropping") and not recipe.model.experts:
         raise JobError(error("bad-value", f"token_dropping=True needs experts, and {recipe.name} has none. Drop it."))
 

@@ -114,5 +114,6 @@ class Hardware:
     transformer_engine: bool = True
     te_version: tuple[int, int] | None = None  # None until a process has imported it
     apex: bool = True
+    torch_version: tuple[int, int] | None = None
     split_tp_group: str | None = None  # the nodes of a TP group that turned out not to share an NVLink fabric
     inherited_env: Mapping[str, str] = field(default_factory=dict)

@@ -69,6 +69,8 @@ class Knobs:
     rampup_batch_size: list[int] | None = None
     multi_latent_attention: bool | None = None
     attention_backend: str | None = None
+    attention_dropout: float | None = None
+    window_size: list[int] | None = None
     mtp_num_layers: int | None = None
     tp_comm_overlap_rs_dgrad: bool | None = None
     overlap_p2p_comm_warmup_flush: bool | None = None
@@ -122,7 +124,11 @@ class Job:
     ragged_batches: bool = False  # the data pads each batch to its own length
     te_layers: bool = True  # False with Megatron's local layer spec
     synthetic_data: bool = False
-    loses_checkpoints: bool = False  # real data, and no folder that outlives the job
+    saves: bool = False  # one of our recipes that writes checkpoints, and resumes from them
+    run_dir: str | None = None  # dir/name, on the cluster
+    pinned: tuple[str, ...] = ()  # the keys that the user set, which win over a run's record
+    deterministic: bool = False
+    startup_timeout_s: int = 1800
     rehearsal: bool = False
     launcher: str | None = None  # "torchrun", where that is known
     knobs: Knobs = field(default_factory=Knobs)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from nemo_overlap.plan.findings import Finding, error, note, suggest, warning
-from nemo_overlap.plan.hardware import CPU, GPUS, Gpu, Hardware
+from nemo_overlap.plan.findings import Finding, error, note, warning
+from nemo_overlap.plan.hardware import CPU, GPUS, Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
-_CP_COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 _GPU_ONLY = ("fsdp", "cuda_graphs", "offload_layers", "buffer_registration")
 
 
@@ -28,12 +27,10 @@ def hardware_findings(job: Job, gpu: Gpu) -> Iterator[Finding]:
         yield warning("gpus-per-node", message)
 
 
-def setting_findings(job: Job, hardware: Hardware, layout: Layout) -> Iterator[Finding]:
+def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     """`job.knobs` must already hold the companions that the plan sets."""
     yield from _companion_errors(job, layout)
     yield from _expert_findings(job)
-    if layout.cp > 1:
-        yield from _context_findings(job, hardware, layout)
     if job.precision == "mxfp8" and job.knobs.reuse_grad_buf_for_mxfp8_param_ag:
         yield error(
             "mxfp8-reuses-gradient-buffer",
@@ -50,11 +47,17 @@ def setting_findings(job: Job, hardware: Hardware, layout: Layout) -> Iterator[F
     on_gpu_only = [name for name in _GPU_ONLY if getattr(layout, name)] + ["fp16"] * (job.precision == "fp16")
     if job.rehearsal and on_gpu_only:
         yield error("rehearsal-needs-gpu", f"A CPU cannot rehearse {', '.join(on_gpu_only)}. Leave that out.")
-    if job.loses_checkpoints:
-        yield warning(
+    if job.saves and not job.run_dir:
+        yield error(
             "dir-not-kept",
-            "No dir is set, so checkpoints go to a folder that is new for each submission, and a resubmitted job "
-            "starts again from step 0. Set dir to a folder that outlives the job.",
+            "No dir is set, so checkpoints would go to a folder that is new for each submission, and a resubmitted job "
+            "would start again from step 0. Set dir to a folder that outlives the job.",
+        )
+    if job.saves and layout.fsdp:
+        yield note(
+            "fsdp-checkpoint",
+            "FSDP saves in the fsdp_dtensor format: it resumes only under FSDP, is written while training waits, and "
+            "NeMo can neither export it nor load a restore_from checkpoint into it. Set fsdp=false if you need those.",
         )
 
 
@@ -100,29 +103,3 @@ def _expert_findings(job: Job) -> Iterator[Finding]:
             "moe_shared_expert_overlap=True needs the alltoall dispatcher (this is "
             f"{knobs.moe_token_dispatcher_type}) and no recompute of shared_experts. Change those, or turn it off.",
         )
-
-
-def _context_findings(job: Job, hardware: Hardware, layout: Layout) -> Iterator[Finding]:
-    if not (hardware.transformer_engine and job.te_layers):
-        yield error("cp-needs-te", f"CP {layout.cp} needs Transformer Engine's attention, on a GPU. Set cp=1.")
-    kind = job.knobs.cp_comm_type
-    if isinstance(kind, list | tuple):
-        message = "cp_comm_type is a list, which Megatron indexes from 1 and overruns at the last layer. Use a string."
-        yield error("cp-comm-type", message)
-    elif kind is not None and kind not in _CP_COMM_TYPES:
-        yield error("cp-comm-type", f"cp_comm_type={kind!r} is unknown. {suggest(str(kind), _CP_COMM_TYPES)}")
-    elif kind == "a2a+p2p":
-        yield error(
-            "cp-hierarchy-missing",
-            "NeMo builds no groups for cp_comm_type='a2a+p2p', so attention would silently cover only the local "
-            "shard. Use p2p or a2a.",
-        )
-    elif kind == "a2a" and job.model.kv_heads % (layout.tp * layout.cp):
-        yield error(
-            "cp-comm-type",
-            f"With cp_comm_type='a2a', TP x CP = {layout.tp * layout.cp} must divide the {job.model.kv_heads} KV "
-            "groups. Use p2p, or lower cp.",
-        )
-    if (sizes := job.knobs.hierarchical_context_parallel_sizes) and kind != "a2a+p2p":
-        message = f"NeMo does not pass hierarchical_context_parallel_sizes={sizes} on, so it does nothing. Remove it."
-        yield warning("cp-hierarchy-missing", message)

@@ -7,7 +7,7 @@ from nemo_overlap.plan.findings import Finding, JobError, error, raise_errors, s
 from nemo_overlap.plan.hardware import gpu_named
 from nemo_overlap.plan.job import PRECISIONS
 from nemo_overlap.plan.tables import read_table
-from nemo_overlap.plan.values import Parser, boolean, choice, count, positive, text, word
+from nemo_overlap.plan.values import Parser, boolean, choice, count, positive, spans, text, word
 
 MAX_GPUS = 1024**2
 _SIZE = count(1, MAX_GPUS)
@@ -50,7 +50,14 @@ SETTING_KEYS: dict[str, Parser] = {
     "wgrad_deferral_limit": count(-1, MAX_GPUS),
 }
 
-CALLBACK_KEYS = (*SETTING_KEYS, "link_gbps", "strict")
+CONTEXT_KEYS: dict[str, Parser] = {
+    "cp_algorithm": choice("auto", "ring", "ulysses", "hybrid", "double_ring"),
+    "ulysses": _SIZE,
+    "cp_window": _SIZE,
+    "cp_send_recv_overlap": boolean,
+}
+
+CALLBACK_KEYS = (*SETTING_KEYS, *CONTEXT_KEYS, "link_gbps", "strict")
 
 KEYS: dict[str, Parser] = {
     "name": text,
@@ -62,14 +69,24 @@ KEYS: dict[str, Parser] = {
     "seq_length": count(1, 2**26),
     "global_batch_size": count(1, 2**30),
     **LAYOUT_KEYS,
+    **CONTEXT_KEYS,
     "link_gbps": positive,
     "max_steps": count(1, 2**31),
     "lr": positive,
     "data_path": text,
     "tokenizer": text,
+    "restore_from": text,
+    "save_every": count(1, 2**31),
+    "save_lead_s": count(0, 86_400),
+    "startup_timeout_s": count(1, 86_400),
+    "step_timeout_s": count(1, 86_400),
+    "seed": count(1, 2**31),
+    "deterministic": boolean,
     "grad_reduce_in_fp32": boolean,
     "token_dropping": boolean,
     "sharp": boolean,
+    "profile_steps": spans,
+    "profile_ranks": spans,
     "rehearse": boolean,
     "strict": boolean,
     **SETTING_KEYS,

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from nemo_overlap.plan.context import Context
 from nemo_overlap.plan.findings import Finding
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -16,6 +17,7 @@ class Plan:
     gpu: str
     layout: Layout
     settings: dict[str, Any]  # the callback's twelve arguments
+    context: Context
     companions: dict[str, Any]  # other NeMo settings of our recipes; None leaves the library's default
     env: dict[str, str]
     reasons: dict[str, str]
@@ -36,7 +38,7 @@ class Plan:
     @property
     def fingerprint(self) -> str:
         """Equal on all ranks that can train together. Sites set some variables node by node, so those are left out."""
-        shared = [self.gpu, self._layout_values(), self.settings, self.job.precision]
+        shared = [self.gpu, self._layout_values(), self.settings, asdict(self.context), self.job.precision]
         return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:12]
 
     def _layout_values(self) -> dict[str, Any]:
@@ -49,13 +51,13 @@ class Plan:
         return {
             "layout": self._layout_values() | fixed,
             "settings": self.settings,
+            "context": self.context.values() if self.layout.cp > 1 else {},
             "companions": self.companions,
             "env": self.env,
         }
 
     def to_dict(self) -> dict[str, Any]:
         """What `explain --json` prints; docs/commands.md describes it."""
-        ring = [list(range(self.layout.cp))] if self.layout.cp > 1 else []
         return {
             "format": 1,
             "ok": self.ok,
@@ -68,7 +70,7 @@ class Plan:
             "origins": self.origins,
             "findings": [asdict(finding) for finding in self.findings],
             "estimate": self.estimate,
-            "context_parallel": {"ulysses": [], "ring": ring, "window": [], "kv": [], "dkv": []},
+            "context_parallel": self.context.to_dict(),
         }
 
     def by_reason(self, values: dict[str, Any]) -> list[tuple[dict[str, Any], str, str]]:

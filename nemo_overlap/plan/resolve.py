@@ -6,6 +6,7 @@ from typing import Any
 
 from nemo_overlap.plan import capacity
 from nemo_overlap.plan.companions import decide_companions
+from nemo_overlap.plan.context import Context, decide_context
 from nemo_overlap.plan.data_overlap import decide_data_overlap
 from nemo_overlap.plan.environment import decide_environment
 from nemo_overlap.plan.estimate import step_time
@@ -37,7 +38,8 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
     problems = list(layout_errors(job, layout))
     if choice.found or request.layout:  # otherwise they would describe a layout that nobody asked for
         ledger.findings += problems
-    if problems and not choice.found:
+    unmatched = not choice.found and (problems or not request.layout)
+    if unmatched:
         pinned = " ".join(f"{name}={value}" for name, value in request.layout.items())
         message = (
             f"No layout{f' with {pinned}' if pinned else ''} is valid for {job.gpus} GPUs and a global batch of "
@@ -50,20 +52,22 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
     companions = decide_companions(job, layout, ledger)
     complete = replace(job, knobs=replace(job.knobs, **companions))
     decide_tensor_overlap(complete, hardware, layout, ledger)
+    context = decide_context(complete, hardware, layout, ledger)
     decide_p2p(complete, layout, ledger)
     decide_data_overlap(complete, gpu, layout, ledger)
     decide_deferral(complete, hardware, layout, ledger)
-    decide_environment(hardware, layout, job.knobs, ledger)
-    ledger.findings += setting_findings(complete, hardware, layout)
+    decide_environment(hardware, layout, job, ledger)
+    ledger.findings += setting_findings(complete, layout)
 
     estimate: dict[str, Any] = dict.fromkeys(("tokens_per_s_per_gpu", "step_s", "mfu", "peak_memory_gib"))
-    if not problems and gpu.supports(job.precision) and capacity.can_estimate(job, gpu):
-        estimate |= _estimate(job, gpu, layout, ledger, advise)
+    if not (problems or unmatched) and gpu.supports(job.precision) and capacity.can_estimate(job, gpu):
+        estimate |= _estimate(job, gpu, layout, context, ledger, advise)
     return Plan(
         job=job,
         gpu=gpu.key,
         layout=layout,
         settings={name: ledger.settings[name] for name in SETTING_KEYS},
+        context=context,
         companions=companions,
         env=ledger.env,
         reasons=ledger.reasons,
@@ -108,7 +112,7 @@ def _explain_fixed_values(job: Job, ledger: Ledger) -> None:
     ledger.explain("grad_reduce_in_fp32", fixed if job.grad_reduce_in_fp32 else reason)
 
 
-def _estimate(job: Job, gpu: Gpu, layout: Layout, ledger: Ledger, advise: bool) -> dict[str, Any]:
+def _estimate(job: Job, gpu: Gpu, layout: Layout, context: Context, ledger: Ledger, advise: bool) -> dict[str, Any]:
     settings, micro_batches = ledger.settings, layout.micro_batches(job)
     limit = settings["wgrad_deferral_limit"]
     deferred = min(limit, micro_batches) if limit > 0 else micro_batches
@@ -119,10 +123,12 @@ def _estimate(job: Job, gpu: Gpu, layout: Layout, ledger: Ledger, advise: bool) 
         param_gather=settings["overlap_param_gather"],
         bucket_size=settings["bucket_size"],
         deferred_micro_batches=deferred if settings["defer_embedding_wgrad_compute"] else 0,
+        context=context,
     )
     memory = estimate_memory(job, gpu, layout, overlaps)
     ledger.findings += capacity.memory_findings(job, gpu, memory, advise)
     estimate: dict[str, Any] = {"peak_memory_gib": memory.total_gib, "memory_gib": asdict(memory)}
+    estimate["memory_with_head_room_gib"] = memory.with_head_room_gib
     if step := step_time.estimate_step(job, gpu, layout, overlaps):
         estimate |= {
             "tokens_per_s_per_gpu": step.tokens_per_s_per_gpu,

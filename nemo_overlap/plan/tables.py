@@ -4,6 +4,7 @@ Transformer Engine ignores an unknown layer and accepts a misspelt method, so al
 """
 
 import dataclasses
+import reprlib
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any
@@ -84,13 +85,11 @@ def _read_entry(layer: str, fields: Mapping[Any, Any], problems: list[str]) -> d
             value = value[0]  # NeMo's default for fp8_buf is `(False,)`, which TE would take as true
         if name not in _FIELDS:
             problems.append(f"{layer} has no field {raw_name!r}. {suggest(name, _FIELDS)}")
-        elif isinstance(value, tuple | list | dict):
-            problems.append(f"{layer}.{name} must be a single value.")
         else:
             try:
                 clean[name] = _FIELDS[name](value)
             except ValueError as rule:
-                problems.append(f"{layer}.{name}={value!r}: it {rule}.")
+                problems.append(f"{layer}.{name}={reprlib.repr(value)}: it {rule}.")
     method = clean.pop("method", METHODS[layer][0])
     if method not in METHODS[layer]:
         problems.append(f"{layer} cannot use the method {method!r}. {suggest(method, METHODS[layer])}")

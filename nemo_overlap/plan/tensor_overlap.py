@@ -42,6 +42,8 @@ def _default(job: Job, layout: Layout, ledger: Ledger) -> tuple[bool, str]:
     ask = "tp_comm_overlap=True turns it on."
     if ledger.request.mode != "tuned":
         return False, f"Off unless asked for, as with NeMo's callback; {ask}"
+    if job.deterministic:
+        return False, f"Userbuffers are not known to sum in a repeatable order; {ask}"
     if job.model.experts:
         return False, f"Expert GEMMs cannot use it, and NVIDIA's runs leave it off; {ask}"
     if job.adapters or not job.model.plain:

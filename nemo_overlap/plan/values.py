@@ -15,6 +15,8 @@ _BINARY_SUFFIX = {"": 1, "k": 1024, "m": 1024**2}  # 8k tokens are 8192
 
 def word(value: Any) -> str:
     """Lower case, without the spaces and quotes around it."""
+    if isinstance(value, list | tuple | dict):
+        raise ValueError("must be a single value")
     return str(value).strip().strip("'\"").strip().lower()
 
 
@@ -59,3 +61,22 @@ def text(value: Any) -> str:
     if isinstance(value, bool | list | tuple | dict) or not str(value).strip() or "\0" in str(value):
         raise ValueError("must be one name or path")
     return str(value)
+
+
+def spans(value: Any) -> str:
+    """Numbers and ranges, as in 5, 5-7 or 0+8+16-19. The `nemo` command would cut a list at its commas."""
+    parts = map(word, value) if isinstance(value, list | tuple | range) else re.split("[+,]", word(value))
+    clean = "+".join(part.replace(" ", "") for part in parts)
+    well_formed = re.fullmatch(r"\d{1,9}(-\d{1,9})?(\+\d{1,9}(-\d{1,9})?)*", clean, re.ASCII)
+    if not well_formed or not all(0 < len(span) <= 1024**2 for span in _ranges(clean)):
+        raise ValueError("must be numbers or rising ranges, such as 5, 5-7 or 0+8+16-19")
+    return clean
+
+
+def expand_spans(clean: str) -> list[int]:
+    return sorted({number for span in _ranges(clean) for number in span})
+
+
+def _ranges(clean: str) -> list[range]:
+    ends = [part.split("-") for part in clean.split("+")]
+    return [range(int(pair[0]), int(pair[-1]) + 1) for pair in ends]

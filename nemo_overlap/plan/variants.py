@@ -67,7 +67,10 @@ def _choose(job: Job, gpu: Gpu, pins: dict[str, Any], expandable: bool) -> Choic
         )
     base = (nearest or job.variants)[0]
     sizes = {name: value for name, value in base.layout.items() if name in _PARALLELISM}
-    layout = make_layout(job, sizes | pins)
+    # The fewer errors a layout has, the likelier it is that they come from the pins.
+    layout = min(
+        make_layout(job, sizes | pins), make_layout(job, pins), key=lambda each: len([*layout_errors(job, each)])
+    )
     if is_valid(job, layout):
         layout = fit_to_memory(job, gpu, layout, pins)
     found = is_valid(job, layout) and may_fit(job, gpu, layout)
@@ -116,7 +119,8 @@ def _adapt(
         and replace(layout, cuda_graphs=False) == replace(as_measured, cuda_graphs=False)
     )
     if not (proven and may_fit(job, gpu, layout)):
-        roomier = fit_to_memory(job, gpu, layout, pins)
+        tight = "cuda_graphs" not in pins and not fits_comfortably(job, gpu, layout)  # they exclude recompute
+        roomier = fit_to_memory(job, gpu, replace(layout, cuda_graphs=False) if tight else layout, pins)
         if not fits_comfortably(job, gpu, roomier):
             return None
         changed = [name for name, value in asdict(roomier).items() if value != getattr(layout, name)]

@@ -5,20 +5,17 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.tensor_parallel import ColumnParallelLinear, model_parallel_cuda_manual_seed
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 
-_SEED = 1234
 
-
-def cpu_layer_spec(config: Any, vp_stage: int | None = None) -> Any:
-    """NeMo calls this just before it builds each model chunk."""
-    model_parallel_cuda_manual_seed(_SEED)  # NeMo does that only where it sees a GPU
-    torch.manual_seed(_SEED)
+def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
+    """NeMo calls this just before it builds each model chunk, embedding first."""
+    torch.manual_seed(seed)
     spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization=config.normalization)
-    spec.module = _Layer
+    spec.module, spec.params = _Layer, {"seed": seed}
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
     return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, vp_stage), layer_norm=_Norm)
 
@@ -39,12 +36,28 @@ class _Norm:
 
 
 class _Layer(TransformerLayer):
-    def __init__(self, config: Any, layer_number: int, vp_stage: int | None = None, **others: Any) -> None:
-        # Weights depend on the layer's place in the whole model, so that every pipeline starts from the same ones.
-        place = layer_number + get_transformer_layer_offset(config, vp_stage)
-        torch.manual_seed(_SEED + place)
+    """Its weights depend only on its place in the whole model, so that every layout starts from the same ones."""
+
+    def __init__(self, config: Any, layer_number: int, seed: int, vp_stage: int | None = None, **others: Any) -> None:
+        seed = 1000 * seed + layer_number + get_transformer_layer_offset(config, vp_stage)
+        torch.manual_seed(seed)
         super().__init__(config=config, layer_number=layer_number, vp_stage=vp_stage, **others)
-        torch.manual_seed(_SEED - place)  # for the output layer, which follows the last
+        experts = getattr(self.mlp, "experts", None)
+        mlps = zip(self.mlp.local_expert_indices, experts.local_experts, strict=True) if experts else [(0, self.mlp)]
+        for index, mlp in mlps:
+            torch.manual_seed(100 * seed + index)
+            _draw_mlp(mlp, config)
+        torch.manual_seed(10_000 * seed)  # for the output layer, which follows the last
         for module in self.modules():
             if isinstance(module, ColumnParallelLinear):  # only the output layer has buffers to defer into
                 module.config = _without(module.config, "defer_embedding_wgrad_compute")
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _draw_mlp(mlp: Any, config: Any) -> None:
+    """Megatron's own draw depends on EP, and for a gated MLP on TP: each rank holds a slice of both its halves."""
+    group, hidden, width = mlp.linear_fc1.tp_group, config.hidden_size, config.ffn_hidden_size
+    up = config.init_method(torch.empty(2 if config.gated_linear_unit else 1, width, hidden))
+    down = config.output_layer_init_method(torch.empty(hidden, width))
+    mlp.linear_fc1.weight.copy_(up.chunk(group.size(), dim=1)[group.rank()].reshape(-1, hidden))
+    mlp.linear_fc2.weight.copy_(down.chunk(group.size(), dim=1)[group.rank()])

@@ -17,6 +17,8 @@ from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch.overrides import TorchFunctionMode
 
+from nemo_overlap.rehearsal import checkpoints
+
 issued: Counter[str] = Counter()
 """The communication that this rank has started, by kind."""
 
@@ -28,6 +30,7 @@ def install() -> None:
     _CudaIsCpu().__enter__()
     _replace_cuda()
     _replace_kernels()
+    checkpoints.install()
     _count_communication()
 
 

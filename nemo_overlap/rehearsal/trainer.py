@@ -1,12 +1,15 @@
 """NeMo's trainer, on CPU ranks."""
 
+import ctypes
 import multiprocessing
 import os
+import signal
 import socket
+import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +19,11 @@ from nemo.utils import logging
 
 from nemo_overlap.rehearsal import stand_in
 
+_PR_SET_PDEATHSIG = 1
+
 
 class RehearsalTrainer(nl.Trainer):
-    """Where no launcher has started the ranks, `fit` forks them: NeMo then loads once, and the caller stays unpatched."""
+    """Where no launcher has started the ranks, `fit` forks them: NeMo loads once, and the caller stays unpatched."""
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         train = partial(self._fit_as_rank, partial(super().fit, *args, **kwargs))
@@ -29,6 +34,8 @@ class RehearsalTrainer(nl.Trainer):
             _run_forked([partial(self._become_rank, rank, Path(folder), train) for rank in range(self.num_devices)])
 
     def _become_rank(self, rank: int, folder: Path, train: Callable[[], None]) -> None:
+        _end_with_parent()
+        os.register_at_fork(after_in_child=_end_with_parent)  # its checkpoint writers, too
         loopback = socket.if_indextoname(1)
         os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0", GLOO_SOCKET_IFNAME=loopback)
         self.strategy.set_world_ranks()
@@ -45,20 +52,29 @@ class RehearsalTrainer(nl.Trainer):
 
 def _run_forked(ranks: list[Callable[[], None]]) -> None:
     processes = [multiprocessing.get_context("fork").Process(target=rank) for rank in ranks]
+    for process in processes:
+        process.start()
+
+    def pass_on(*_: Any) -> None:
+        """A rank that is told to stop saves first, and this process must outlive it."""
+        for process in processes:
+            process.terminate()
+
+    before = signal.signal(signal.SIGTERM, pass_on)
     try:
-        for process in processes:
-            process.start()
-        running = list(processes)
-        while running:
-            ended = wait([process.sentinel for process in running])
-            for process in [process for process in running if process.sentinel in ended]:
-                process.join()
-                running.remove(process)
-                if process.exitcode:
-                    rank = processes.index(process)
-                    raise RuntimeError(f"Rank {rank} of the rehearsal ended with status {process.exitcode}; see above.")
+        # Polled, because a dead rank's own children keep its sentinel open.
+        while set(statuses := [process.exitcode for process in processes]) != {0}:
+            for rank, status in enumerate(statuses):
+                if status:
+                    raise RuntimeError(f"Rank {rank} of the rehearsal ended with status {status}; see above.")
+            time.sleep(0.05)
     finally:
+        signal.signal(signal.SIGTERM, before)
         for process in processes:
-            if process.is_alive():  # it would wait for the failed rank for half an hour
-                process.kill()
-                process.join()
+            process.kill()  # any that is left would wait for the failed rank for half an hour
+            process.join()
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

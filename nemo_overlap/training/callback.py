@@ -11,12 +11,13 @@ from nemo.utils import logging
 from nemo_overlap.node.agreement import Vote, require_agreement
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
-from nemo_overlap.plan.keys import CALLBACK_KEYS, SETTING_KEYS, only, parse_keys
+from nemo_overlap.plan.keys import CALLBACK_KEYS, CONTEXT_KEYS, SETTING_KEYS, only, parse_keys
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.tables import reduce_scatter_dgrads
-from nemo_overlap.training import fields, gradient_sync, live_plan, ranks, userbuffers
+from nemo_overlap.training import context, fields, gradient_sync, live_plan, ranks, userbuffers
 from nemo_overlap.training.fields import Parts, get
+from nemo_overlap.training.recording import record_run
 
 # A saved model with one of these fails at another PP size, or without userbuffers or TE's random-number tracker.
 _FOR_THIS_RUN_ONLY = (*fields.MODEL_SETTINGS, "tp_comm_overlap_rs_dgrad", "cuda_graph_impl")
@@ -35,6 +36,7 @@ class CommOverlapCallback(Callback):
     Args:
         tp_comm_overlap_cfg: one of NeMo's presets, a dict, or the path of a YAML file in Megatron-LM's form.
         bucket_size: in parameter elements.
+        cp_algorithm, ulysses, cp_window, cp_send_recv_overlap: see docs/long-context.md.
         link_gbps: the network's rate for each GPU. If given, the bucket size is chosen for it.
         strict: stop, where a request would otherwise be turned off with a warning.
         recipe: written by our factories and `with_overlap`; leave it alone.
@@ -58,6 +60,10 @@ class CommOverlapCallback(Callback):
         defer_embedding_wgrad_compute: bool | None = None,
         wgrad_deferral_limit: int | None = None,
         *,
+        cp_algorithm: str | None = None,
+        ulysses: int | None = None,
+        cp_window: int | None = None,
+        cp_send_recv_overlap: bool | None = None,
         link_gbps: float | None = None,
         strict: bool = False,
         recipe: Any = None,
@@ -96,10 +102,13 @@ class CommOverlapCallback(Callback):
                     logging.warning(f"nemo-overlap: {finding}")
         self.plan = plan
         _write(plan, parts, model)
+        context.prepare(plan, parts, model)
         # Without us in the saved trainer, a checkpoint's context loads where this package is not installed.
         saved = get(trainer, "__io__")
         if isinstance(get(saved, "callbacks"), list):
-            saved.callbacks = [other for other in saved.callbacks if not fields.is_a(other, CommOverlapCallback)]
+            saved.callbacks = [
+                each for each in saved.callbacks if not type(each).__module__.startswith("nemo_overlap.")
+            ]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
@@ -113,6 +122,11 @@ class CommOverlapCallback(Callback):
         saved = get(get(pl_module, "__io__"), "config") if chunks else None
         for name in set(_FOR_THIS_RUN_ONLY) & set(fields.passed(saved)):
             delattr(saved, name)
+        context.keep_out_of_checkpoints()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.plan and trainer.is_global_zero:
+            record_run(self.plan, live_plan.live_parts(trainer, pl_module), (self._recipe or {}).get("keys", {}))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
@@ -122,6 +136,9 @@ class CommOverlapCallback(Callback):
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        context.destroy()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.release()
@@ -140,12 +157,16 @@ class CommOverlapCallback(Callback):
             self._own_values = weakref.ref(parts.config), fields.read_settings(parts)
         settings = self._own_values[1] | only(self._keys, SETTING_KEYS)
         return Request(
-            settings=settings, strict=self._keys["strict"], mode="callback" if self._recipe is None else "tuned"
+            settings=settings,
+            context=only(self._keys, CONTEXT_KEYS),
+            strict=self._keys["strict"],
+            mode="callback" if self._recipe is None else "tuned",
         )
 
     def _job_fields(self) -> dict[str, Any]:
         recipe = self._recipe or {}
         return {
+            **only(recipe.get("keys", {}), ("deterministic", "startup_timeout_s")),
             "recipe": recipe.get("name", ""),
             "deferral_limit": recipe.get("deferral_limit"),
             "rehearsal": recipe.get("keys", {}).get("rehearse", False),

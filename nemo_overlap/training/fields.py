@@ -136,7 +136,7 @@ def read_layout(parts: Parts) -> dict[str, Any]:
 
 def read_settings(parts: Parts) -> dict[str, Any]:
     """The overlap settings that somebody wrote on the configs themselves."""
-    values = {}
+    values: dict[str, Any] = {}
     for config, names in (
         (parts.config, MODEL_SETTINGS),
         (parts.optimizer, OPTIMIZER_SETTINGS),

@@ -13,22 +13,24 @@ import yaml
 
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import node_name, probe
+from nemo_overlap.plan.data_overlap import NEMO_BUCKET_SIZE
 from nemo_overlap.plan.environment import CONNECTIONS
 from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
 from nemo_overlap.plan.hardware import CPU, Hardware, identify
 from nemo_overlap.plan.keys import only
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.request import Request
-from nemo_overlap.plan.resolve import resolve
-from nemo_overlap.training import fields, ranks
+from nemo_overlap.plan.resume import MATHEMATICS, resolve_resumed
+from nemo_overlap.training import context, fields, ranks
 from nemo_overlap.training.fields import Parts, get
+from nemo_overlap.training.recording import kept_by
 from nemo_overlap.training.userbuffers import te_version
 
 _NCCL_OPTIONS = ("min_ctas", "max_ctas", "cga_cluster_size", "net_name", "is_high_priority_stream")
 _NCCL_GROUPS = (
     *("dp", "dp_cp", "intra_dp_cp", "inter_dp_cp", "cp", "hcp", "mp", "tp", "pp", "embd", "pos_embd", "tp_dp_cp"),
     *("tp_dp", "tp_cp", "ep", "ep_tp", "tp_ep_mp", "tp_ep_pp", "ep_dp", "intra_ep_dp", "inter_ep_dp"),
-    "intra_dist_opt_instance",
+    *("intra_dist_opt_instance", *context.NCCL_NAMES),
 )
 
 
@@ -52,12 +54,16 @@ def resolve_live(parts: Parts, model: Any, request: Request, ours: Mapping[str, 
     job = replace(job, launcher="torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else None, **ours)
     layout = fields.read_layout(parts)
     if node:
-        request = replace(node.task.request, settings=request.settings, strict=request.strict, mode=request.mode)
+        job = replace(job, run_dir=node.task.job.run_dir if node.task.job else None)
+        request = request.with_environment_of(node.task.request)
     request = replace(request, layout=layout)
 
     hardware, fabric = _look_at_node(node, on_cpu=job.rehearsal)
     split = ranks.split_tp_group(ranks.gather((node_name(), fabric)), layout["tp"])
-    plan = resolve(job, replace(hardware, split_tp_group=split), request)
+    kept = kept_by(trainer)
+    if trainer.ckpt_path and not (kept or job.recipe):  # written under NeMo's callback, and so with its bucket size
+        request = replace(request, settings={"bucket_size": NEMO_BUCKET_SIZE} | request.settings)
+    plan = resolve_resumed(replace(job, pinned=MATHEMATICS), replace(hardware, split_tp_group=split), request, kept)
 
     extra = [
         *_late_environment(plan, request, booted=bool(node and node.in_time)),
@@ -76,8 +82,9 @@ def resolve_live(parts: Parts, model: Any, request: Request, ours: Mapping[str, 
 def _look_at_node(node: Node | None, on_cpu: bool) -> tuple[Hardware, str | None]:
     """The hardware, and the NVLink fabric that it has joined."""
     apex = "fused_weight_gradient_mlp_cuda" in sys.modules or importlib.util.find_spec("fused_weight_gradient_mlp_cuda")
+    known = replace(node.hardware if node else Hardware(CPU), apex=bool(apex))
     if on_cpu:
-        return Hardware(CPU, transformer_engine=False, apex=bool(apex)), None
+        return replace(known, transformer_engine=False), None
     try:
         probed = (node and node.probe) or probe()
         gpu, fabric = probed.gpu, probed.fabric
@@ -87,8 +94,7 @@ def _look_at_node(node: Node | None, on_cpu: bool) -> tuple[Hardware, str | None
             device = torch.cuda.get_device_properties(torch.cuda.current_device())
             gpu = identify(device.name, (device.major, device.minor), device.total_memory // 1024**2)
     version = te_version()
-    inherited = node.inherited_env if node else {}
-    return Hardware(gpu, version is not None, version, bool(apex), inherited_env=inherited), fabric
+    return replace(known, gpu=gpu, transformer_engine=version is not None, te_version=version), fabric
 
 
 def _late_environment(plan: Plan, request: Request, booted: bool) -> Iterator[Finding]:
@@ -128,7 +134,7 @@ def _nccl_file_findings(path: str | None) -> Iterator[Finding]:
     """Megatron has parsed this file already, skipping what it does not know."""
     groups = yaml.safe_load(Path(path).read_text()) if path else None
     for group, options in (groups or {}).items():
-        unknown = [(group, _NCCL_GROUPS)] if group not in _NCCL_GROUPS else []
+        unknown: list[tuple[str, tuple[str, ...]]] = [(group, _NCCL_GROUPS)] if group not in _NCCL_GROUPS else []
         unknown += [(option, _NCCL_OPTIONS) for option in options or {} if option not in _NCCL_OPTIONS]
         for name, valid in unknown:
             yield warning("nccl-file-ignored", f"Megatron ignores {name!r} in {path}. {suggest(str(name), valid)}")

@@ -75,7 +75,8 @@ def test_all_mistakes_come_at_once():
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.encode("utf-16"),
         f"# tuned\n---\n{TABLE.upper()}fc1_wgrad:  # none\n".encode(),
-        b'// tuned\n{\n\t"proj_fprop": {"method": "ring_exchange", "set_sm_margin": true},\n\t"qkv_dgrad": {"num_sm": "4"}\n}',
+        b'// tuned\n{\n\t"proj_fprop": {"method": "ring_exchange", "set_sm_margin": true},\n'
+        b'\t"qkv_dgrad": {"num_sm": "4"}\n}',
     ],
 )
 def test_files_however_they_were_saved(tmp_path, content):

@@ -43,7 +43,11 @@ SHARED = {"moe_shared_expert_overlap": True, "moe_shared_expert_intermediate_siz
         ("fsdp-companions", dict(gpu="gb200", knobs={"save_ckpt_format": "torch_dist"}), "fsdp_dtensor"),
         ("precision-unsupported", dict(gpu="a100", precision="fp8"), "precision=bf16"),
         ("precision-unsupported", dict(gpu="h100", precision="mxfp8"), "b200"),
-        ("mxfp8-reuses-gradient-buffer", dict(gpu="b200", precision="mxfp8", knobs={"reuse_grad_buf_for_mxfp8_param_ag": True}), "fp8_param_gather"),
+        (
+            "mxfp8-reuses-gradient-buffer",
+            dict(gpu="b200", precision="mxfp8", knobs={"reuse_grad_buf_for_mxfp8_param_ag": True}),
+            "fp8_param_gather",
+        ),
         ("expert-overlap-unsupported", dict(knobs={"overlap_moe_expert_parallel_comm": True}, **MOE), "schedule plan"),
         ("expert-overlap-unsupported", dict(knobs={"delay_wgrad_compute": True}, **MOE), "delay_wgrad_compute"),
         ("shared-expert-overlap", dict(knobs=SHARED | {"moe_token_dispatcher_type": "allgather"}, **MOE), "alltoall"),
@@ -76,7 +80,7 @@ def test_sequence_parallelism_without_tp_is_turned_off():
 
 def test_real_data_without_a_lasting_folder():
     data = dict(data_path="/data/text", tokenizer="gpt2")
-    assert "dir-not-kept" in codes(plan_of(**data), "warning")
+    assert "dir-not-kept" in codes(plan_of(**data), "error")
     assert "dir-not-kept" not in codes(plan_of(dir="/runs", **data))
 
 
@@ -104,6 +108,13 @@ def test_auto_refuses_a_job_that_no_gpu_can_run():
     assert {"heads-by-tp", "no-gpu-can-run"} <= codes(before_launch("llama3_70b_perf", tp=3), "error")
 
 
-@pytest.mark.parametrize(("code", "keys"), [("cp-needs-te", {"cp": 2}), ("rehearsal-needs-gpu", {"cuda_graphs": True}), ("precision-unsupported", {"precision": "fp8"})])
+@pytest.mark.parametrize(
+    ("code", "keys"),
+    [
+        ("cp-needs-te", {"cp": 2}),
+        ("rehearsal-needs-gpu", {"cuda_graphs": True}),
+        ("precision-unsupported", {"precision": "fp8"}),
+    ],
+)
 def test_what_a_cpu_cannot_rehearse(code, keys):
     assert code in codes(before_launch("llama3_70b_perf", rehearse=True, **keys), "error")

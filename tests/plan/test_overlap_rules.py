@@ -70,7 +70,15 @@ def test_a_tp_size_without_a_kernel():
     from dataclasses import replace
 
     model = replace(plan_of("gpt3_175b").job.model, vocab=6 * 8192)
-    plan = plan_of("gpt3_175b", tp=6, num_gpus_per_node=6, num_nodes=32, seq_length=1536, tp_comm_overlap=True, job={"model": model})
+    plan = plan_of(
+        "gpt3_175b",
+        tp=6,
+        num_gpus_per_node=6,
+        num_nodes=32,
+        seq_length=1536,
+        tp_comm_overlap=True,
+        job={"model": model},
+    )
     assert "tp-overlap-no-kernel" in codes(plan, "warning")
 
 
@@ -87,7 +95,9 @@ def test_cuda_ipc_stands_in_for_multicast(gpu, skips):
 
 def test_mpi_bootstrap_is_refused_under_torchrun_only():
     assert plan_of(tp_comm_bootstrap_backend="mpi").ok
-    assert codes(plan_of(tp_comm_bootstrap_backend="mpi", job={"launcher": "torchrun"}), "error") == {"mpi-under-torchrun"}
+    assert codes(plan_of(tp_comm_bootstrap_backend="mpi", job={"launcher": "torchrun"}), "error") == {
+        "mpi-under-torchrun"
+    }
 
 
 @pytest.mark.parametrize(
@@ -103,7 +113,9 @@ def test_mpi_bootstrap_is_refused_under_torchrun_only():
 )
 def test_the_table_follows_gpu_precision_and_shape(job, made_for, origin):
     plan = plan_of(**job)
-    assert plan.settings["tp_comm_overlap_cfg"] == next(p.table for p in PRESETS if made_for in str(p) and not p.adapters)
+    assert plan.settings["tp_comm_overlap_cfg"] == next(
+        p.table for p in PRESETS if made_for in str(p) and not p.adapters
+    )
     assert made_for in plan.reasons["tp_comm_overlap_cfg"]
     assert plan.origins["tp_comm_overlap_cfg"] == origin
 
@@ -219,7 +231,11 @@ def test_gradients_overlap_over_context_ranks_too():
 )
 def test_data_parallel_overlap(job, reduces, gathers, aligns):
     settings = plan_of(**job).settings
-    assert [settings[name] for name in ("overlap_grad_reduce", "overlap_param_gather", "align_param_gather")] == [reduces, gathers, aligns]
+    assert [settings[name] for name in ("overlap_grad_reduce", "overlap_param_gather", "align_param_gather")] == [
+        reduces,
+        gathers,
+        aligns,
+    ]
     assert (settings["bucket_size"] is not None) == reduces
 
 

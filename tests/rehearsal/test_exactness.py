@@ -5,7 +5,7 @@ import pytest
 from nemo_overlap import recipes
 from nemo_overlap.recipes import gpt3_175b_perf, llama3_70b_perf, mixtral_8x7b_perf
 from nemo_overlap.training import gradient_sync
-from tests.support.training import NO_OVERLAP, STEPS, train
+from tests.support.training import NO_OVERLAP, STEPS, adding, train
 
 DRAINS = "drains of deferred embedding gradients"
 
@@ -137,10 +137,6 @@ def test_a_script_that_forgets_the_plugin_is_told(capfd):
 
 
 def test_a_failing_rank_ends_the_others():
-    def break_one_rank(recipe):
-        from lightning.pytorch.callbacks import LambdaCallback
-
-        recipe.trainer.callbacks.append(LambdaCallback(on_train_start=lambda trainer, _: 1 / (trainer.global_rank - 1)))
-
+    break_one_rank = adding(on_train_start=lambda trainer, _: 1 / (trainer.global_rank - 1))
     with pytest.raises(RuntimeError, match="of the rehearsal ended with status 1"):
         train(llama3_70b_perf, break_one_rank, num_gpus_per_node=2)

@@ -23,7 +23,9 @@ import nemo_run as run
 
 @run.cli.factory
 def cluster() -> run.Config[run.SlurmExecutor]:
-    return run.Config(run.SlurmExecutor, account="test", nodes=8, ntasks_per_node=8, gpus_per_node=8, launcher="torchrun")
+    return run.Config(
+        run.SlurmExecutor, account="test", nodes=8, ntasks_per_node=8, gpus_per_node=8, launcher="torchrun"
+    )
 """
 
 
@@ -91,7 +93,9 @@ def job(cluster, tmp_path_factory):
     ("gpu", "tp", "connections", "graphs", "proj_fprop_sms"),
     [("h100", 4, "1", None, 24), ("b200", 2, "32", "local", 32)],
 )
-def test_one_job_resolves_for_whichever_gpu_it_gets(cluster, job, monkeypatch, gpu, tp, connections, graphs, proj_fprop_sms):
+def test_one_job_resolves_for_whichever_gpu_it_gets(
+    cluster, job, monkeypatch, gpu, tp, connections, graphs, proj_fprop_sms
+):
     cluster.install(everywhere=gpu)
     assert job.submit_again(load_recipe=True) == "COMPLETED", job.log
 
@@ -123,7 +127,9 @@ def test_one_job_resolves_for_whichever_gpu_it_gets(cluster, job, monkeypatch, g
 def test_mixed_gpus_stop_the_job_and_are_named(cluster, job):
     cluster.install(everywhere="h100", n3="b200", n7="b200")
     assert job.submit_again() == "FAILED"
-    assert re.search(r"mixed GPU types: b200 \(plan \w+\) on n3, n7; h100 \(plan \w+\) on n1, n2, n4, n5, n6, n8", job.log)
+    assert re.search(
+        r"mixed GPU types: b200 \(plan \w+\) on n3, n7; h100 \(plan \w+\) on n1, n2, n4, n5, n6, n8", job.log
+    )
 
 
 def submit(recipe, cluster, plugin=None, **executor):

@@ -18,7 +18,7 @@ CONFIG = """\
 ClusterName=test
 SlurmctldHost=cluster(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={home}/munge.sock
+AuthInfo=socket={home}/munge.sock,cred_expire=10
 StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool-%n
 SlurmctldPidFile={home}/slurmctld.pid
@@ -75,8 +75,9 @@ class Cluster:
             env={"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.home / "slurm.conf")},
         )
         enter = f"SLURM_CONF={home}/slurm.conf nsenter --target {self._init.pid} --net --uts"
-        for program in ("sbatch", "squeue", "sinfo"):
-            self._script(f"login/{program}", f'{enter} {shutil.which(program)} "$@"')
+        for program in ("sbatch", "scancel", "scontrol", "squeue", "sinfo"):
+            call = f'{shutil.which(program)} "$@"'
+            self._script(f"login/{program}", f'[ "$SLURM_JOB_ID" ] && exec {call}\n{enter} {call}')
         self._script("login/sacct", SACCT.format(squeue=self.home / "login/squeue"))
         self.login_path = f"{home}/login"
         try:

@@ -25,7 +25,9 @@ if (folder / "load-recipe").exists():
             plain = (bool, int, str, type(None))
             report = {
                 name: {key: value for key, value in node.__arguments__.items() if isinstance(value, plain)}
-                for name, node in dict(strategy=recipe.trainer.strategy, config=recipe.model.config, data=recipe.data, log=recipe.log).items()
+                for name, node in dict(
+                    strategy=recipe.trainer.strategy, config=recipe.model.config, data=recipe.data, log=recipe.log
+                ).items()
             }
             report |= {"plain": type(recipe) is run.Partial, "package": nemo_overlap.__file__}
             (folder / "recipe.json").write_text(json.dumps(report))

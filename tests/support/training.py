@@ -1,6 +1,9 @@
 """Trains a rehearsal in forked ranks, and brings back what each of them saw."""
 
+import gc
 import json
+import os
+import random
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -8,8 +11,13 @@ from pathlib import Path
 
 import fiddle as fdl
 import nemo_run as run
-from lightning.pytorch.callbacks import Callback
+import torch
+from lightning.pytorch.callbacks import Callback, LambdaCallback
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
+from nemo_overlap import PerfEnvPlugin
+from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE
 from nemo_overlap.rehearsal import stand_in
 
 STEPS = 6
@@ -19,13 +27,20 @@ NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_p2p_comm=False, defer_embed
 class Recorder(Callback):
     def __init__(self, folder):
         self.folder = folder
-        self.seen = {"losses": [], "norms": []}
+        self.seen = {"losses": [], "norms": [], "collecting": []}
+
+    def on_train_start(self, *_):
+        with get_cuda_rng_tracker().fork():
+            tracked = torch.rand(1).item()
+        self.seen["random"] = [random.random(), torch.rand(1).item(), tracked]
 
     def on_train_batch_end(self, trainer, *_):
         self.seen["losses"].append(float(trainer.callback_metrics["reduced_train_loss"]))
         self.seen["norms"].append(float(trainer.callback_metrics["grad_norm"]))
+        self.seen["collecting"].append(gc.isenabled())
 
     def on_train_end(self, trainer, model):
+        self.seen["collecting"].append(gc.isenabled())
         chunks = list(trainer.strategy.megatron_parallel)
         self.seen |= {
             "issued": stand_in.issued,
@@ -54,11 +69,36 @@ class Run:
         return sum((Counter(rank["issued"]) for rank in self.ranks), Counter())
 
 
+def adding(**hooks):
+    """An edit that adds a callback with these hooks."""
+    return lambda recipe: recipe.trainer.callbacks.append(LambdaCallback(**hooks))
+
+
 def train(factory, edit=None, **keys):
     with tempfile.TemporaryDirectory() as folder:
         recipe = factory(**{"rehearse": True, "max_steps": STEPS, "dir": folder} | keys)
-        recipe.trainer.callbacks.append(run.Config(Recorder, folder))
         if edit:
             edit(recipe)
+        return _run(recipe)
+
+
+def on_node(recipe, monkeypatch, executor=None, plugin=None):
+    """The recipe as a compute node loads it after submission, within this process."""
+    executor = executor or run.LocalExecutor()
+    (plugin or PerfEnvPlugin()).setup(recipe, executor)
+    saved = ZlibJSONSerializer().serialize(recipe)
+    monkeypatch.setenv(JOB_VARIABLE, executor.env_vars[JOB_VARIABLE])
+    monkeypatch.setenv(NODE_VARIABLE, "")
+    return ZlibJSONSerializer().deserialize(saved)
+
+
+def submitted(recipe, monkeypatch):
+    return _run(on_node(recipe, monkeypatch))
+
+
+def _run(recipe):
+    os.environ.pop("NEMO_EXPM_VERSION", None)  # NeMo leaves the last run's folder name here
+    with tempfile.TemporaryDirectory() as folder:
+        recipe.trainer.callbacks.append(run.Config(Recorder, folder))
         fdl.build(recipe)()
         return Run([json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))])

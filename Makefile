@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# For `nemo` and the tests, whose jobs start a plain `python`.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: rehearse test quick lint format golden constraints
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+rehearse: .venv/installed  # trains the small twin of llama3_70b_perf on CPU ranks
+	$(BIN)/nemo llm pretrain --factory "llama3_70b_perf(rehearse=True)" -y
+
+test: lint
+	$(BIN)/pytest
+
+quick: .venv/installed  # the tests that need neither torch nor NeMo
+	$(BIN)/pytest -m quick tests/cli tests/node tests/plan tests/recipes
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+golden: .venv/installed  # rewrites the golden plans and the generated docs; review the difference
+	REWRITE_GOLDEN=1 $(BIN)/pytest --quiet tests/recipes
+
+constraints: .venv/installed  # pins what is installed now; torch's build tag is left to pip
+	(echo '# The versions that CI tests. Written by `make constraints`.'; \
+	 $(BIN)/pip list --format=freeze --exclude-editable --exclude pip | sed 's/+.*//') > constraints.txt

@@ -1,0 +1,19 @@
+"""Builds a recipe's data indices ahead of the job, so that its GPUs need not wait for them."""
+
+from typing import Any
+
+import fiddle as fdl
+
+from nemo_overlap.graph.build import build_recipe
+from nemo_overlap.plan.recipe import Recipe
+
+
+def build_index(recipe: Recipe, keys: dict[str, Any]) -> str:
+    """Returns the folder that holds them."""
+    graph = build_recipe(recipe, keys)
+    trainer = graph.trainer
+    fdl.build(graph.data).build(
+        trainer.max_steps, trainer.val_check_interval, trainer.limit_val_batches, trainer.limit_test_batches
+    )
+    folder: str = graph.data.index_mapping_dir
+    return folder

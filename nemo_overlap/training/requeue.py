@@ -1,0 +1,93 @@
+"""Saves before Slurm takes the nodes away, and asks the batch script to requeue the job."""
+
+import functools
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import Callback
+from nemo.utils import logging
+
+DEADLINE_VARIABLE = "NEMO_OVERLAP_DEADLINE"  # when the job's time is up, in seconds since the epoch
+MARKER_VARIABLE = "NEMO_OVERLAP_REQUEUE"  # the file whose presence makes the batch script requeue
+_OUT_OF_TIME, _TERMINATED = 1, 2
+_shielding = False
+
+
+class SaveBeforeStop(Callback):
+    """Ends training after a step, with a whole checkpoint, on SIGTERM or `lead_s` before the time limit.
+
+    The time limit is read off the clock, because torchrun gives its workers only half a minute after a signal.
+    """
+
+    def __init__(self, lead_s: int) -> None:
+        self._lead_s = lead_s
+        self._terminated = False
+        self._step_started = 0.0
+        self._old_handler: Any = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _shield_children(stage == "fit")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._old_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._step_started = time.time()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        deadline, now = os.environ.get(DEADLINE_VARIABLE, ""), time.time()
+        next_step_ends = now + (now - self._step_started)
+        late = deadline.isdecimal() and next_step_ends + self._lead_s > int(deadline)
+        cause = torch.tensor(_TERMINATED if self._terminated else int(late), device=torch.cuda.current_device())
+        dist.all_reduce(cause, dist.ReduceOp.MAX)  # all ranks must stop after the same step
+        if cause.item() and trainer.global_step != trainer.max_steps and trainer.checkpoint_callback:
+            self._save_and_stop(trainer, "its time is nearly up" if cause.item() == _OUT_OF_TIME else "it got SIGTERM")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _shield_children(False)
+        if self._old_handler is not None:
+            signal.signal(signal.SIGTERM, self._old_handler)
+            self._old_handler = None
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def _save_and_stop(self, trainer: Any, why: str) -> None:
+        logging.warning(f"nemo-overlap: saving and stopping after step {trainer.global_step}, because {why}.")
+        saver = trainer.checkpoint_callback
+        saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+        if trainer.strategy.async_save:
+            trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
+        if trainer.is_global_zero and (marker := os.environ.get(MARKER_VARIABLE)):
+            Path(marker).touch()
+        dist.barrier()  # the first rank to exit may take the others with it
+        trainer.should_stop = True
+        trainer.limit_val_batches = 0  # Lightning would validate on its way out
+
+
+def _shield_children(on: bool) -> None:
+    """SIGTERM reaches the data loader's workers and the checkpoint writers too, and the last step needs them."""
+    global _shielding
+    _shielding = on
+    _register_shield()
+
+
+@functools.cache
+def _register_shield() -> None:
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    def in_child() -> None:
+        if _shielding:
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            threading.Thread(target=obey_only_the_parent, daemon=True).start()
+
+    os.register_at_fork(after_in_child=in_child)

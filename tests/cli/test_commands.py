@@ -1,0 +1,139 @@
+import json
+
+import pytest
+
+from nemo_overlap.cli.main import main
+from nemo_overlap.plan.keys import SETTING_KEYS
+from tests.support.commands import command
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.fixture
+def call(capsys):
+    def call(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def test_explain_as_json(call):
+    status, out, _ = call("explain", "llama3_70b_perf", "--gpu", "h100", "--json")
+    plan = json.loads(out)
+    assert (status, plan["format"], plan["ok"], plan["gpu"], plan["findings"]) == (0, 1, True, "h100", [])
+    assert (
+        plan["layout"].items()
+        >= dict(
+            gpus=64,
+            tp=4,
+            pp=4,
+            vp=5,
+            cp=2,
+            ep=1,
+            dp=2,
+            fsdp=False,
+            micro_batch_size=1,
+            global_batch_size=128,
+            seq_length=8192,
+        ).items()
+    )
+    assert list(plan["settings"]) == list(SETTING_KEYS)
+    assert plan["reasons"].keys() >= {*plan["settings"], *plan["env"], *plan["layout"]}
+    assert all(plan["estimate"][name] > 0 for name in ("tokens_per_s_per_gpu", "step_s", "mfu", "peak_memory_gib"))
+    assert plan["context_parallel"].keys() >= {"ulysses", "ring", "window", "kv", "dkv"}
+
+
+def test_explain_as_a_table(call):
+    status, out, _ = call("explain", "llama3_70b_perf", "--gpu", "b200")
+    assert status == 0
+    assert all(text in out for text in ("TP2 PP4 CP2 VP5", "CUDA_DEVICE_MAX_CONNECTIONS", "not a measurement", "###"))
+    assert "\x1b" not in out
+
+
+def test_untidy_words_give_the_same_plan(call):
+    tidy = call("explain", "llama3_70b_perf", "--gpu", "h200", "tp=2", "seq_length=16384", "--json")
+    assert (
+        call("explain", " Llama3-70B_perf", "--json", "TP", "=", "2", "--gpu", "NVIDIA H200", " seq_length = 16K")
+        == tidy
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        (["llama3_70b_perf", "tp=3"], 1, "must divide the 64 attention heads"),
+        (["llama3_70b"], 2, "Did you mean llama3_70b_perf?"),
+        (["llama3_70b_perf", "tpp=2"], 2, "Did you mean tp?"),
+        (["llama3_70b_perf", "tp"], 2, "key=value"),
+        (["llama3_70b_perf", "gpu=b200"], 2, "as b200 and as h100"),
+        (["llama3_70b_perf", "num_nodes=200000"], 2, "1,048,576"),
+        (["llama3_70b_perf", "[bold]x[/]=1"], 2, "[bold]x[/]"),
+    ],
+)
+def test_exit_status(call, words, status, said):
+    found, out, err = call("explain", "--gpu", "h100", *words)
+    assert found == status
+    assert said in (out if status == 1 else err)
+
+
+def test_list(call):
+    assert len(json.loads(call("list", "--json")[1])["recipes"]) == 14
+    assert "nemotron4_340b_perf" in call("list")[1]
+
+
+def test_search_ranks_and_its_launch_line_gives_the_same_layout(call):
+    status, out, _ = call("search", "llama3_70b_perf", "--gpu", "h200", "num_nodes=12", "--top", "3", "--json")
+    candidates = json.loads(out)["candidates"]
+    speeds = [candidate["estimate"]["tokens_per_s_per_gpu"] for candidate in candidates]
+    assert (status, len(candidates), speeds) == (0, 3, sorted(speeds, reverse=True))
+    for candidate in candidates:
+        keys = candidate["launch"].split("(")[1].split(")")[0].split(",")
+        assert json.loads(call("explain", "llama3_70b_perf", *keys, "--json")[1])["layout"] == candidate["layout"]
+    assert "nemo llm pretrain --factory" in call("search", "llama3_70b_perf", "--gpu", "h200")[1]
+
+
+def test_a_search_that_finds_nothing_says_what_would_work(call):
+    status, out, _ = call("search", "llama31_405b_perf", "--gpu", "a100", "num_nodes=1")
+    assert status == 1
+    assert "Node counts that work" in out
+
+
+@pytest.mark.parametrize(("gpu", "key", "estimated"), [("gb200", "gb200", True), ("future", "x900", False)])
+def test_a_probe_feeds_explain(call, driver, tmp_path, gpu, key, estimated):
+    probed = command("nemo-overlap", "probe", "--json", env=driver.answer(gpu, count=4, fabric=7))
+    (tmp_path / "node.json").write_text(probed.stdout.replace("\n", "\r\n"), encoding="utf-8-sig")
+    plan = json.loads(call("explain", "llama3_70b_perf", "--hardware", tmp_path / "node.json", "--json")[1])
+    assert (plan["ok"], plan["gpu"], plan["num_gpus_per_node"], plan["env"]["CUDA_DEVICE_MAX_CONNECTIONS"]) == (
+        True,
+        key,
+        4,
+        "32",
+    )
+    assert (plan["estimate"]["step_s"] is not None) == estimated
+    assert ("unlisted-gpu" in [finding["code"] for finding in plan["findings"]]) != estimated
+
+
+def test_exec_sets_the_variables_and_becomes_the_command(driver):
+    show = 'echo "$CUDA_DEVICE_MAX_CONNECTIONS $NCCL_NVLS_ENABLE" "$@"; exit 7'
+    words = ["llama3_70b_perf", "NCCL_NVLS_ENABLE=1", "--", "sh", "-c", show, "sh", "--json", "--", "a; b"]
+    done = command("nemo-overlap", "exec", *words, env=driver.answer("b200") | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    assert (done.returncode, done.stdout) == (7, "32 1 --json -- a; b\n")
+    assert "[connections-corrected]" in done.stderr
+
+
+def test_exec_runs_nothing_for_a_job_that_cannot_work(driver):
+    done = command(
+        "nemo-overlap", "exec", "llama3_70b_perf", "precision=fp8", "--", "echo", "ran", env=driver.answer("a100")
+    )
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "a100 cannot compute in fp8" in done.stderr
+
+
+@pytest.mark.parametrize("words", [["list"], ["explain", "llama3_70b_perf"], ["exec", "llama3_70b_perf", "--", "true"]])
+def test_nothing_heavy_is_imported(driver, words):
+    done = command("nemo-overlap", *words, env=driver.answer("h100") | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "nemo_overlap" in imported
+    assert not imported & {"torch", "nemo", "nemo_run", "numpy"}

@@ -1,0 +1,100 @@
+"""The rules, held against Megatron itself."""
+
+import json
+from dataclasses import asdict
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from megatron.core.parallel_state import RankGenerator
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+
+from nemo_overlap import JobError
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.keys import KEYS, LAYOUT_KEYS, SETTING_KEYS, only
+from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.training.fields import MODEL_SETTINGS, STRATEGY_FIELDS
+from tests.support.plans import plan_of
+
+seeded = settings(
+    derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+size = st.sampled_from([1, 1, 2, 2, 3, 4, 8])
+targets = dict(
+    name=st.sampled_from([name.removesuffix("_perf") for name in RECIPES]), gpu=st.sampled_from(list(GPUS)[:7])
+)
+jobs = st.fixed_dictionaries(
+    targets | dict(num_nodes=st.sampled_from([4, 12, 32, 64])),
+    optional=dict.fromkeys(("tp", "pp", "vp", "cp", "ep", "micro_batch_size", "recompute_layers"), size)
+    | dict.fromkeys(("fsdp", "overlap_p2p_comm", "defer_embedding_wgrad_compute", "tp_comm_overlap"), st.booleans()),
+)
+
+
+def megatrons_config(plan):
+    model, layout = plan.job.model, plan.layout
+    sizes = {field: getattr(layout, key) for key, field in STRATEGY_FIELDS.items()}
+    return TransformerConfig(
+        **sizes | {STRATEGY_FIELDS["vp"]: layout.vp if layout.vp > 1 else None},
+        **{name: plan.settings[name] for name in MODEL_SETTINGS if name != "tp_comm_overlap_cfg"},
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        num_moe_experts=model.experts or None,
+        add_bias_linear=False,
+        pipeline_dtype=torch.bfloat16,
+        gradient_accumulation_fusion=True,
+        recompute_granularity=None if layout.recompute == "none" else layout.recompute,
+        recompute_method="block" if layout.recompute_layers else None,
+        recompute_num_layers=layout.recompute_layers or None,
+        cpu_offloading=layout.offload_layers > 0,
+        cpu_offloading_num_layers=layout.offload_layers,
+        cuda_graph_impl="local" if layout.cuda_graphs else "none",
+    )
+
+
+def test_what_we_accept_megatron_accepts_and_resolving_again_changes_nothing():
+    accepted = []
+
+    @seeded
+    @given(jobs)
+    def holds(keys):
+        plan = plan_of(**keys)
+        if not plan.ok:
+            return
+        accepted.append(keys)
+        layout, config = plan.layout, megatrons_config(plan)
+        stages = [(chunk if layout.vp > 1 else None, rank) for chunk in range(layout.vp) for rank in range(layout.pp)]
+        assert sum(get_num_layers_to_build(config, *stage) for stage in stages) == config.num_layers
+        dense = RankGenerator(layout.tp, 1, layout.dp, layout.pp, layout.cp, "tp-cp-ep-dp-pp")
+        replicas = layout.gpus // (layout.etp * layout.ep * layout.pp)
+        experts = RankGenerator(layout.etp, layout.ep, replicas, layout.pp, 1, "tp-cp-ep-dp-pp")
+        assert dense.world_size == experts.world_size == layout.gpus
+        assert dense.get_ranks("pp") == experts.get_ranks("pp")
+
+        again = plan_of(**keys | only(asdict(layout), LAYOUT_KEYS) | only(plan.settings, SETTING_KEYS))
+        assert (again.ok, again.layout, again.settings, again.env) == (True, layout, plan.settings, plan.env)
+
+    holds()
+    assert len(accepted) > 30
+
+
+anything = st.one_of(
+    st.integers(-2, 2**21), size, st.booleans(), st.floats(), st.text(max_size=8), st.lists(size, max_size=2)
+)
+
+
+@seeded
+@given(
+    st.fixed_dictionaries(targets),
+    st.dictionaries(st.sampled_from(sorted(set(KEYS) - set(targets))), anything, max_size=3),
+)
+def test_no_input_gives_a_traceback(target, keys):
+    try:
+        plan = plan_of(**target, **keys)
+    except JobError as refusal:
+        assert all(finding.level == "error" and finding.message for finding in refusal.findings)
+    else:
+        assert json.loads(json.dumps(plan.to_dict(), allow_nan=False))["ok"] == plan.ok
+        assert str(plan).startswith(plan.title)

@@ -1,0 +1,198 @@
+"""Our factories, against NeMo's and Megatron's own classes."""
+
+import copy
+import sys
+from dataclasses import replace
+
+import fiddle as fdl
+import nemo_run as run
+import pytest
+import yaml
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from nemo.collections import llm
+from nemo.collections.llm.api import _validate_config
+from nemo.lightning import io
+from nemo_run.cli.cli_parser import parse_cli_args
+from nemo_run.core.serialization.yaml import YamlSerializer
+from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
+
+from nemo_overlap import CommOverlapCallback, JobError, check, recipes
+from nemo_overlap.graph.parts import parts_of
+from nemo_overlap.node.probe import Probe
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf, llama31_8b_perf, mixtral_8x7b_perf
+from nemo_overlap.training import fields
+from tests.support import te
+from tests.support.driver import ANSWERS
+from tests.support.live import be_on
+from tests.support.plans import codes, plan_of
+from tests.support.training import on_node
+
+
+def sizes(recipe):
+    return [getattr(recipe.trainer.strategy, fields.STRATEGY_FIELDS[key]) for key in ("tp", "pp", "cp", "vp")]
+
+
+def landing_on(gpu, recipe, monkeypatch, nodes=8):
+    major, minor, memory, name = ANSWERS[gpu]
+    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: Probe(name, (major, minor), memory, 8))
+    return on_node(recipe, monkeypatch, run.SlurmExecutor(account="a", nodes=nodes, ntasks_per_node=8))
+
+
+def buildable_on_cpu(recipe):
+    """Without the two settings whose constructors look for Transformer Engine's kernels."""
+    recipe = copy.deepcopy(recipe)
+    recipe.model.config.apply_rope_fusion = recipe.optim.config.use_precision_aware_optimizer = False
+    fdl.assign(recipe.trainer, accelerator="cpu", logger=False)
+    return recipe
+
+
+def connected(recipe):
+    built = fdl.build(buildable_on_cpu(recipe)).keywords
+    model, trainer = built["model"], built["trainer"]
+    _validate_config(model, built["data"], trainer)
+    built["optim"].connect(model)
+    trainer.strategy.connect(model)  # validates the model's config a second time, with the layout in it
+    trainer.datamodule = built["data"]
+    return trainer, model
+
+
+@pytest.mark.parametrize("name", recipes.__all__)
+def test_a_recipe_is_a_plain_partial_of_nemos_own_model(name):
+    recipe, ours = getattr(recipes, name)(), RECIPES[name]
+    assert type(recipe) is run.Partial
+    assert recipe.__fn_or_cls__ is llm.pretrain
+    assert ZlibJSONSerializer().deserialize(ZlibJSONSerializer().serialize(recipe)) == recipe
+    assert yaml.safe_load(YamlSerializer().serialize(recipe))["model"]["config"]["vocab_size"] == ours.model.vocab
+
+    nemos = fields.read_job(parts_of(recipe), 1, 1, adapters=False).model
+    assert replace(nemos, ends_count_as_layers=ours.model.ends_count_as_layers) == ours.model
+    assert check(recipe, gpu="h100").to_dict() == plan_of(name.removesuffix("_perf")).to_dict()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in recipes.__all__ if name not in ("llama31_8b_perf", "llama31_70b_perf")]
+)
+def test_every_variant_meets_its_preconditions(name, monkeypatch):
+    monkeypatch.setattr("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_: True)
+    variants = [(v.gpu, v.precision, v.gpus, v.global_batch_size) for v in RECIPES[name].variants]
+    variants += [(gpu, "bf16", RECIPES[name].gpus, None) for gpu in ("a100", "h200", "b300", "gb300")]
+    for gpu, precision, gpus, batch in variants:
+        keys = dict(gpu=gpu, precision=precision, num_nodes=gpus // GPUS[gpu].gpus_per_node, global_batch_size=batch)
+        recipe = getattr(recipes, name)(**keys, token_dropping=name.startswith("mixtral") or None)
+        plan = check(recipe)
+        assert plan.ok, (keys, plan.findings)
+        with monkeypatch.context() as patch:
+            for variable, value in plan.env.items():
+                patch.setenv(variable, value)
+            trainer, model = connected(recipe)
+        strategy, config, ddp, layout = trainer.strategy, model.config, trainer.strategy.ddp_config, plan.layout
+
+        live = fields.Parts(config, trainer.datamodule, trainer, strategy, ddp, model.optim.config, None)
+        assert fields.read_layout(live) | {"gpus": gpus} == vars(layout), keys
+        stages = [(chunk if layout.vp > 1 else None, rank) for chunk in range(layout.vp) for rank in range(layout.pp)]
+        assert sum(get_num_layers_to_build(config, *stage) for stage in stages) == config.num_layers
+        assert (config.fp8 is not None, ddp.grad_reduce_in_fp32) == (precision != "bf16", False)
+        assert not ddp.reuse_grad_buf_for_mxfp8_param_ag
+        assert config.use_te_rng_tracker == layout.cuda_graphs
+        assert not layout.cuda_graphs or "expandable" not in plan.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        for_fsdp = (
+            ddp.use_megatron_fsdp,
+            strategy.save_ckpt_format == "fsdp_dtensor",
+            config.init_model_with_meta_device,
+        )
+        assert for_fsdp == (layout.fsdp,) * 3
+        assert (ddp.data_parallel_sharding_strategy == "optim_grads_params") == layout.fsdp
+
+
+def test_the_older_way_to_ask_for_cuda_graphs_really_fails():
+    recipe = llama3_8b_perf(gpu="b200", cuda_graphs=False)
+    recipe.model.config.enable_cuda_graph = True
+    assert "cuda-graphs-companions" in codes(check(recipe), "error")
+    with pytest.raises(AssertionError, match="enable_cuda_graph"):
+        connected(recipe)
+
+
+def test_the_speed_settings_of_nvidias_runs():
+    recipe = llama3_70b_perf()
+    assert (recipe.model.config.cross_entropy_fusion_impl, recipe.trainer.log_every_n_steps) == ("te", 1)
+    assert recipe.optim.config.use_precision_aware_optimizer
+    assert not recipe.trainer.strategy.ddp.check_for_nan_in_grad
+    assert fdl.build(recipe.data).tokenizer.vocab_size == 128256
+
+
+def test_real_data():
+    recipe = llama3_70b_perf(data_path="/data/web.bin", tokenizer="/models/llama", dir="/runs")
+    assert (recipe.data.paths, recipe.data.index_mapping_dir) == (["/data/web"], "/runs/data_index")
+    assert recipe.trainer.strategy.ddp.check_for_nan_in_grad
+    assert recipe.resume.resume_if_exists
+    assert recipe.log.ckpt.save_optim_on_train_end
+    with pytest.raises(JobError, match="needs the tokenizer"):
+        llama3_70b_perf(data_path="/data/web")
+
+
+def test_token_dropping_is_opt_in():
+    assert mixtral_8x7b_perf().model.config.moe_expert_capacity_factor is None
+    assert mixtral_8x7b_perf(token_dropping=True).model.config.moe_expert_capacity_factor == 1
+
+
+@pytest.mark.parametrize("saved_and_loaded", [False, True])
+def test_what_the_user_set_stays_on_another_gpu(monkeypatch, saved_and_loaded):
+    overrides = [
+        "trainer.strategy.pipeline_model_parallel_size=8",
+        "trainer.log_every_n_steps=10",
+        "trainer.strategy.ddp.overlap_grad_reduce=False",
+    ]
+    recipe = parse_cli_args(llama3_70b_perf(cp=2), overrides)
+    if saved_and_loaded:
+        recipe = ZlibJSONSerializer().deserialize(ZlibJSONSerializer().serialize(recipe))
+    landed = landing_on("b200", recipe, monkeypatch)
+    assert sizes(landed)[1:3] == [8, 2]
+    assert sizes(landed)[0] < 4  # H100's TP was not the user's
+    assert landed.trainer.log_every_n_steps == 10
+    assert [c.overlap_grad_reduce for c in landed.trainer.callbacks if c.__fn_or_cls__ is CommOverlapCallback] == [
+        False
+    ]
+
+
+def test_a_node_undoes_the_provisional_variant(monkeypatch):
+    recipe = llama3_8b_perf(precision="fp8")
+    assert recipe.trainer.strategy.fsdp == "megatron"
+    landed, direct = landing_on("b200", recipe, monkeypatch, nodes=1), llama3_8b_perf(precision="fp8", gpu="b200")
+    assert (landed.trainer.strategy, landed.model, landed.data) == (direct.trainer.strategy, direct.model, direct.data)
+
+
+def test_a_dotted_sequence_length_reaches_the_model(monkeypatch):
+    recipe = parse_cli_args(llama31_8b_perf(), ["data.seq_length=32768"])
+    assert landing_on("h100", recipe, monkeypatch, nodes=1).model.config.seq_length == 32768
+
+
+def test_a_saved_context_loads_without_this_package(monkeypatch, tmp_path):
+    recipe = landing_on(
+        "b200", llama3_70b_perf(save_every=10, dir="/runs", cp=1, tp=2, pp=4, cuda_graphs=True), monkeypatch
+    )
+    be_on("b200", monkeypatch)
+    te.install("newest", monkeypatch)
+    monkeypatch.setattr("nemo_overlap.training.userbuffers.acquire", lambda *_: None)
+    monkeypatch.setattr("nemo_overlap.training.gradient_sync.hold_deferred_bucket", lambda *_: None)
+    monkeypatch.setattr("nemo_overlap.training.gradient_sync.align_gradient_reduction", lambda *_: None)
+    recipe.model.config.gradient_accumulation_fusion = True
+    trainer, model = connected(recipe)
+    [callback] = [each for each in trainer.callbacks if isinstance(each, CommOverlapCallback)]
+    callback.setup(trainer, model, "fit")
+    assert model.config.tp_comm_overlap
+    assert model.config.defer_embedding_wgrad_compute
+    trainer.strategy.megatron_parallel = [model]
+    callback.on_fit_start(trainer, model)
+    io.TrainerContext.from_trainer(trainer).io_dump(tmp_path / "context", yaml_attrs=["model"])
+
+    assert not any(b"nemo_overlap" in path.read_bytes() for path in (tmp_path / "context").iterdir())
+    for name in [name for name in sys.modules if name.startswith("nemo_overlap")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    config = io.load_context(tmp_path).model.config
+    assert (config.tp_comm_overlap, config.defer_embedding_wgrad_compute, config.cuda_graph_impl) == (
+        False,
+        False,
+        "none",
+    )

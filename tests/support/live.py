@@ -1,0 +1,57 @@
+"""A real trainer and model as they are when `Callback.setup` runs, on a node that has only been described."""
+
+import sys
+import types
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from nemo import lightning as nl
+from nemo.collections import llm
+from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
+
+from nemo_overlap.node.probe import Probe
+from tests.support.driver import ANSWERS
+
+
+def be_on(gpu, monkeypatch, apex=True):
+    major, minor, memory, name = ANSWERS[gpu]
+    monkeypatch.setattr("nemo_overlap.training.live_plan.probe", lambda: Probe(name, (major, minor), memory, 8))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (major, minor))
+    if apex:
+        monkeypatch.setitem(sys.modules, "fused_weight_gradient_mlp_cuda", types.ModuleType("apex"))
+
+
+def trainer_and_model(
+    callback, tp=1, pp=1, vp=None, cp=1, dp=1, sp=None, precision=None, ddp=None, data=None, **config
+):
+    shape = dict(num_layers=8, hidden_size=1024, num_attention_heads=8, ffn_hidden_size=4096, seq_length=1024)
+    model = llm.GPTModel(llm.GPTConfig(**shape | {"gradient_accumulation_fusion": True} | config))
+    strategy = nl.MegatronStrategy(
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        virtual_pipeline_model_parallel_size=vp,
+        context_parallel_size=cp,
+        sequence_parallel=tp > 1 if sp is None else sp,
+        ddp=DistributedDataParallelConfig(**ddp or {}),
+    )
+    plugin = nl.MegatronMixedPrecision(**precision or dict(precision="bf16-mixed", params_dtype=torch.bfloat16))
+    trainer = nl.Trainer(
+        accelerator="cpu",
+        devices=tp * pp * cp * dp,
+        strategy=strategy,
+        plugins=plugin,
+        callbacks=[callback],
+        logger=False,
+        enable_checkpointing=False,
+    )
+    sizes = dict(seq_length=1024, micro_batch_size=2, global_batch_size=16 * dp)
+    trainer.datamodule = llm.MockDataModule(tokenizer=NullTokenizer(255), **sizes | (data or {}))
+    model.__io__.optim = model.optim.__io__  # as llm.pretrain leaves it
+    strategy.connect(model)
+    return trainer, model
+
+
+def set_up(callback, **job):
+    trainer, model = trainer_and_model(callback, **job)
+    callback.setup(trainer, model, "fit")
+    return trainer, model

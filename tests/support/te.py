@@ -1,0 +1,70 @@
+"""Transformer Engine's own `initialize_ub`, from its wheel, over a stand-in for its native code."""
+
+import ast
+import enum
+import subprocess
+import sys
+import types
+import typing
+import warnings
+import zipfile
+
+import torch
+
+from tests.support.commands import ROOT
+
+VERSIONS = ("2.4.0", "2.9.0", "newest")
+_WANTED = ("initialize_ub", "destroy_ub", "get_ub", "UserBufferQuantizationMode")
+
+
+def _wheel(version):
+    folder = ROOT / ".cache/transformer-engine" / version
+    if not list(folder.glob("*.whl")):
+        requirement = "transformer-engine" + ("" if version == "newest" else f"=={version}")
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder, requirement]
+        subprocess.run(download, check=True, capture_output=True)
+    return next(folder.glob("*.whl"))
+
+
+class Buffer(types.SimpleNamespace):
+    def __init__(self, shape, dtype, helper, tp_size, *others, **options):
+        super().__init__(shape=shape, dtype=dtype, tp_size=tp_size, **options)
+
+
+def install(version, monkeypatch, multicast=True):
+    """Returns `transformer_engine.pytorch.module.base`, whose `made` lists every buffer ever created."""
+    wheel = _wheel(version)
+    source = ast.parse(zipfile.ZipFile(wheel).read("transformer_engine/pytorch/module/base.py"))
+    # The rest of the module needs CUDA to be imported at all.
+    source.body = [node for node in source.body if getattr(node, "name", None) in _WANTED or _is_constant(node)]
+
+    made = []
+
+    def create(*args, **kwargs):
+        made.append(Buffer(*args, **kwargs))
+        return made[-1]
+
+    tex = types.SimpleNamespace(
+        device_supports_multicast=lambda: multicast,
+        ubuf_built_with_mpi=lambda: False,
+        get_stream_priority_range=lambda: (0, -1),
+        CommOverlapHelper=lambda *groups: None,
+        CommOverlapType=enum.Enum("CommOverlapType", "RS AG"),
+        CommOverlap=create,
+        CommOverlapP2P=create,
+    )
+    base = types.ModuleType("transformer_engine.pytorch.module.base")
+    vars(base).update({name: getattr(typing, name) for name in ("Dict", "List", "Optional", "Union")})
+    vars(base).update(Enum=enum.Enum, os=sys.modules["os"], torch=torch, warnings=warnings, tex=tex, made=made)
+    vars(base).update(get_workspace=lambda: torch.empty(1), get_cublas_workspace_size_bytes=lambda: 1)
+    exec(compile(source, wheel.name, "exec"), vars(base))
+
+    package = types.ModuleType("transformer_engine")
+    package.__version__ = wheel.name.split("-")[1]
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    monkeypatch.setitem(sys.modules, base.__name__, base)
+    return base
+
+
+def _is_constant(node):
+    return isinstance(node, ast.Assign) and not any(isinstance(part, ast.Name) for part in ast.walk(node.value))
