@@ -57,3 +57,9 @@ def test_an_unknown_gpu_gets_a_usual_size():
 def test_a_tiny_model_on_the_cpu_gets_several_buckets(ranks):
     model = Model(layers=4, hidden=128, heads=4, kv_heads=4, ffn=512, vocab=1024, head_dim=32)
     assert 4 <= model.parameters / bucket(Job(model, 1, ranks, 8, 64), CPU) <= 64
+
+
+def test_cpu_ranks_on_one_node_follow_the_link_rate():
+    model = Model(layers=8, hidden=192, heads=8, kv_heads=4, ffn=576, vocab=256, gated_mlp=True, head_dim=24)
+    sizes = [bucket(Job(model, 1, 2, 16, 64, "fp32", link_gbps=rate), CPU) for rate in (0.125, 0.25, 0.5)]
+    assert sizes == [2**16, 2**17, 2**18]

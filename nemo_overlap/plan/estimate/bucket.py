@@ -1,12 +1,13 @@
 """The size of a data-parallel bucket."""
 
-from nemo_overlap.plan.estimate.links import group
+from nemo_overlap.plan.estimate.links import NETWORK_EFFICIENCY, group
 from nemo_overlap.plan.estimate.stages import distinct_stages, gradient_bytes
-from nemo_overlap.plan.hardware import Gpu
+from nemo_overlap.plan.hardware import CPU, Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
 CALL_S = 30e-6  # to launch one collective and wait on it
+GLOO_HOP_S = 600e-6  # the median reduce-scatter of 64 elements between two CPU ranks, on loopback
 TRANSFER_OVER_LATENCY = 9  # so that a bucket moves at 90% of the link's rate
 FEWEST_BUCKETS = 8  # the last one has no backward pass left to hide behind
 LARGEST = 2**29  # a GiB in bf16, at which measured collectives have reached their full rate
@@ -15,6 +16,9 @@ LARGEST = 2**29  # a GiB in bf16, at which measured collectives have reached the
 def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
     """In parameter elements: the smallest power of two that is bandwidth-bound, unless that leaves too few buckets."""
     ring = group(job, gpu, max(2, layout.replicas), layout.tp)
+    if gpu is CPU:  # gloo goes through the network, also within a node
+        rate = (job.link_gbps or gpu.link_gbps) * 1e9 / 8 * NETWORK_EFFICIENCY
+        ring = ring._replace(ring_rate=rate, hop_s=GLOO_HOP_S)
     latency_s = CALL_S + (ring.size - 1) * ring.hop_s
     element_s = ring.gather_s(gradient_bytes(job), calls=0)
     bandwidth_bound = 1 << int(TRANSFER_OVER_LATENCY * latency_s / element_s).bit_length()
