@@ -23,7 +23,8 @@ function drawAxis(canvas, pen, height) {
     pen.fillStyle = colour("line");
     pen.fillRect(xOf(canvas, us), 0, 1, height);
     pen.fillStyle = colour("faint");
-    pen.fillText(milliseconds(us), xOf(canvas, us) + 4, height - 4);
+    const fits = xOf(canvas, us) + 4 + pen.measureText(milliseconds(us)).width <= canvas.clientWidth;
+    if (fits) pen.fillText(milliseconds(us), xOf(canvas, us) + 4, height - 4);
   }
 }
 

@@ -70,7 +70,7 @@ class TraceFile:
             try:
                 try:
                     event = decode(raw)
-                except UnicodeDecodeError:  # the profiler copies names byte for byte
+                except (UnicodeDecodeError, msgspec.DecodeError):  # the profiler copies names byte for byte
                     event = decode(bytes(raw).decode(errors="replace"))
             except msgspec.DecodeError:
                 self.skipped += 1
