@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from nemo_overlap.plan.context_topology import Context
-from nemo_overlap.plan.estimate.context_choice import auto_degrees, near_degrees, ulysses_degrees
+from nemo_overlap.plan.estimate.context_choice import auto_degrees, fastest, near_degrees, ulysses_degrees
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -56,6 +56,14 @@ def options_for(wish: Wish, job: Job, gpu: Gpu, layout: Layout) -> tuple[list[Co
         return [Context(o.size, o.ulysses, o.window, twin_groups=True, own_attention=True) for o in rings], corrections
     message = "cp_send_recv_overlap=True is turned off: Ulysses alone has no ring. Drop it, or use ring or hybrid."
     return options, [*corrections, ("cp-twin-groups", message)]
+
+
+def granted_context(wish: Wish, job: Job, gpu: Gpu, layout: Layout) -> Context | None:
+    """None where this layout cannot run as wished."""
+    if layout.cp == 1:
+        return None if wish.beyond_one_ring else Context()
+    options, corrections = options_for(wish, job, gpu, layout)
+    return None if corrections else fastest(job, gpu, layout, options)
 
 
 def _suits(algorithm: str, ulysses: int, cp: int) -> bool:

@@ -1,11 +1,15 @@
 """Ranks the layouts that are valid and fit, by estimated step time."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from nemo_overlap.plan.context_options import Wish, granted_context, wish_of
+from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.candidates import candidates
+from nemo_overlap.plan.estimate.context_choice import usual_context
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
@@ -18,17 +22,31 @@ from nemo_overlap.plan.layout import Layout, make_layout
 from nemo_overlap.plan.layout_rules import is_valid
 
 
-def search(job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None) -> list[Layout]:
-    """Best first. Recompute and offload appear only where a layout needs them, each with the fewest layers that do."""
+def search(
+    job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None = None, context_keys: Mapping[str, Any] | None = None
+) -> list[Layout]:
+    """Best first. Recompute and offload appear only where a layout needs them, each with the fewest layers that do.
+
+    With `context_keys` (a request's `context`), only layouts that can run as those ask, unless there is none.
+    """
     if top is not None and top < 1:
         return []
+    wish = wish_of(context_keys or {})
+    if wish != Wish() and (granting := _ranked(job, gpu, pins, top, partial(granted_context, wish, job, gpu))):
+        return granting
+    return _ranked(job, gpu, pins, top, partial(usual_context, job, gpu))
+
+
+def _ranked(
+    job: Job, gpu: Gpu, pins: Mapping[str, Any], top: int | None, context_for: Callable[[Layout], Context | None]
+) -> list[Layout]:
     rated = with_rates(gpu)
     ranked: list[tuple[float, int, int, Layout]] = []
 
     def beaten(step_s: float) -> bool:
         return top is not None and len(ranked) >= top and step_s > ranked[top - 1][0]
 
-    for least_s, position, values, context, layer, pp, vp in sorted(candidates(job, rated, pins)):
+    for least_s, position, values, context, layer, pp, vp in sorted(candidates(job, rated, pins, context_for)):
         if beaten(least_s):
             break  # and so is every later one
         for fsdp in _fsdp_choices(job, pins, values["tp"], pp):

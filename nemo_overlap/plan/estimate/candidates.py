@@ -1,6 +1,6 @@
 """The sizes worth estimating in a search, each with a lower bound on its step time, so that most need no more."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from math import ceil, inf
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from nemo_overlap.plan.estimate.overlaps import usual_overlaps
 from nemo_overlap.plan.estimate.step_time import least_step_s
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import make_layout
+from nemo_overlap.plan.layout import Layout, make_layout
 
 LARGEST_GROUP = 64  # of TP, CP or EP, unless pinned
 LARGEST_MICRO_BATCH = 8
@@ -24,21 +24,23 @@ class Candidate(NamedTuple):
     least_s: float
     position: int  # settles ties, in favour of the smaller sizes
     layer_values: dict[str, int]  # the fields of Layout that `layer` depends on
-    context: Context | None
+    context: Context
     layer: LayerTime
     pp: int
     vp: int
 
 
-def candidates(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> Iterator[Candidate]:
+def candidates(
+    job: Job, gpu: Gpu, pins: Mapping[str, Any], context_for: Callable[[Layout], Context | None]
+) -> Iterator[Candidate]:
     """Combinations whose sizes divide what they must. A few may still be invalid, and many do not fit."""
     pipelines, position = _pipelines(job, pins), 0
     uneven = _uneven_stages(job)
     for values, micro_batches in _layer_choices(job, pins, list(pipelines)):
         layout = make_layout(job, {**values, **pins})
-        overlaps = usual_overlaps(job, gpu, layout)
-        context = overlaps.context
-        layer = layer_time(job, gpu, layout, overlaps.tp, FITTED, context)
+        if (context := context_for(layout)) is None:
+            continue
+        layer = layer_time(job, gpu, layout, usual_overlaps(job, gpu, layout, context).tp, FITTED, context)
         for pp, count in micro_batches.items():
             # The first stage's layers, rounded down: the embedding may take a layer's place.
             layers = job.model.layers // pp - _ends_may_count(job, pins)

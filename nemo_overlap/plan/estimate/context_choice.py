@@ -11,8 +11,9 @@ from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
-# The ring is what NVIDIA's runs use and what the time model was fitted to, so it gives way only to a clear gain.
-CLEAR_GAIN = 1.05
+# The ring is what NVIDIA's runs use and what the time model was fitted to, so it gives way only to a gain
+# beyond that model's error.
+CLEAR_GAIN = 1.10
 
 
 def ulysses_degrees(job: Job, layout: Layout) -> list[int]:

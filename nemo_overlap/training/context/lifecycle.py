@@ -18,7 +18,7 @@ _undo_saved: list[Callable[[], None]] = []
 def prepare(plan: Plan, parts: Parts, model: Any) -> None:
     """Collective over all ranks, after Megatron has made its groups and before the model is built."""
     destroy()  # a stage that failed had no teardown
-    context = getattr(plan, "context")  # noqa: B009
+    context = plan.context
     if context.size == 1:
         return
     groups.create(context, plan.layout.tp, get(parts.strategy, "nccl_communicator_config_path"))
