@@ -1,5 +1,6 @@
 """Records PyTorch profiler traces of chosen steps and ranks, for `nemo-overlap report`."""
 
+import contextlib
 import gzip
 import shutil
 import tempfile
@@ -76,8 +77,9 @@ class Profile(Callback):
         self._save(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._end_step()
-        self._save(trainer)
+        with contextlib.suppress(RuntimeError):  # after a CUDA error the profiler fails too, and would hide the cause
+            self._end_step()
+            self._save(trainer)
 
     def _end_step(self) -> None:
         if self._marker is not None:

@@ -67,18 +67,20 @@ class Throughput(Callback):
         self._warmup_steps = warmup_steps
         self._compare_every = max(1, compare_every)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         plans = [each.plan for each in trainer.callbacks if isinstance(each, CommOverlapCallback) and each.plan]
         self._plan: Plan | None = plans[0] if plans else None
+        if self._plan:  # no later: Lightning saves the hyperparameters next, and TensorBoard's file is written once
+            for logger in trainer.loggers:
+                logger.log_hyperparams(_hyperparameters(self._plan))
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._job, self._gpu = _job_and_gpu(self._plan, trainer, pl_module)
         self._profiles = [each for each in trainer.callbacks if isinstance(each, Profile)]
         self._run, self._unlogged, self._uncompared = _Tally(), _Tally(), _Tally()
         self._recent_s: deque[float] = deque(maxlen=_KEPT_STEPS)
         self._steps_seen = self._samples = 0
         self._began, self._interrupted, self._warned = 0.0, True, False
-        if self._plan:
-            for logger in trainer.loggers:
-                logger.log_hyperparams(_hyperparameters(self._plan))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._interrupted = True

@@ -1,0 +1,155 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_overlap.cli.main import main
+from nemo_overlap.report.intervals import length, union, without
+from tests.support.commands import ROOT
+from tests.support.plans import plan_of
+
+pytestmark = pytest.mark.quick
+
+PUBLIC_TRACES = ROOT.parent / "shared/data/traces"
+intervals = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 8)).map(lambda pair: (pair[0], sum(pair))))
+
+
+def in_ms(figures, *names):
+    return [round(figures[f"{name}_s"] * 1e3, 6) for name in names]
+
+
+@given(intervals, intervals)
+def test_intervals_behave_as_sets(kept, removed):
+    def moments(spans):
+        return {moment for start, end in spans for moment in range(start, end)}
+
+    left = without(union(kept), union(removed))
+    assert moments(left) == moments(kept) - moments(removed)
+    assert length(left) == len(moments(left))
+
+
+@pytest.mark.skipif(not PUBLIC_TRACES.is_dir(), reason="HolisticTraceAnalysis's sample traces are not here")
+@pytest.mark.parametrize(
+    ("name", "rank", "percent"),
+    [("two_ranks_0", 0, 14.95), ("two_ranks_1", 1, 19.93), ("named_collectives", 0, 15.14), ("large", 3, 46.24)],
+)
+def test_agrees_with_holistic_trace_analysis(report, name, rank, percent):
+    [found] = report(PUBLIC_TRACES / f"{name}.json.gz")["ranks"]
+    assert found["rank"] == rank
+    assert found["hidden_percent"] == pytest.approx(percent, abs=0.5)
+
+
+def test_time_is_counted_once_and_copies_hide_nothing(traces, report):
+    events = [
+        traces.event("gemm", 0, 10),
+        traces.event("norm", 2, 12, tid=8),
+        traces.nccl(8, 16),
+        traces.nccl(14, 20, "PIPELINE_MODEL_PARALLEL_GROUP"),
+        traces.event("Memcpy HtoD", 12, 20, cat="gpu_memcpy"),
+        traces.event("aten::mm", 0, 30, cat="cpu_op"),
+        traces.event("nccl:all_gather", 0, 30, cat="gpu_user_annotation"),
+        traces.event("ProfilerStep#1", 0, 30, cat="user_annotation"),
+        traces.event("ProfilerStep#1", 0, 30, cat="gpu_user_annotation"),
+        traces.event("gemm", 25, 30),
+    ]
+    [rank] = report(traces.write("a.json", events))["ranks"]
+    assert in_ms(rank, "span", "compute", "communication", "hidden", "exposed", "idle") == [30, 17, 12, 4, 8, 5]
+    assert (rank["hidden_percent"], rank["steps"], rank["device"]) == (33.33, 1, "gpu")
+    assert {kind: in_ms(each, "hidden", "exposed") for kind, each in rank["by_kind"].items()} == {
+        "dp": [4, 4],
+        "pp": [0, 6],
+    }
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "kind"),
+    [
+        ("TENSOR_MODEL_PARALLEL_GROUP", "ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL", "tp"),
+        ("CONTEXT_PARALLEL_GROUP", "ncclDevKernel_SendRecv", "cp"),
+        ("EXPERT_MODEL_PARALLEL_GROUP", "ncclDevKernel_SendRecv", "ep"),
+        ("EXPERT_DATA_PARALLEL_GROUP", "ncclDevKernel_AllGather_RING_LL", "dp"),
+        ("default_pg", "ncclDevKernel_SendRecv", "pp"),
+        ("MODEL_PARALLEL_GROUP", "ncclDevKernel_AllReduce_Sum_f32_RING_LL", "all-reduce"),
+    ],
+)
+def test_megatrons_groups_give_the_kind(traces, report, group, name, kind):
+    path = traces.write("a.json", [traces.nccl(0, 1, group, name)], groups=["PIPELINE_MODEL_PARALLEL_GROUP"])
+    assert list(report(path)["ranks"][0]["by_kind"]) == [kind]
+
+
+def test_userbuffers_and_their_copies_are_tensor_parallel_communication(traces, report):
+    copy = traces.event("Memcpy PtoP (Device -> Device)", 10, 14, cat="gpu_memcpy")
+    kernels = [
+        traces.event("kuserbuffers_pushrecv", 8, 10),
+        traces.event("void userbuffers_fp16_sum_inplace_gpu_mc_rs<4>", 0, 2),
+    ]
+    [rank] = report(traces.write("a.json", [traces.event("gemm", 0, 12), copy, *kernels]))["ranks"]
+    assert in_ms(rank["by_kind"]["tp"], "communication", "hidden") == [8, 6]
+    assert report(traces.write("b.json", [traces.event("gemm", 0, 12), copy]))["ranks"][0]["by_kind"] == {}
+
+
+def test_on_the_cpu_neither_waiting_nor_gloos_own_copies_are_compute(traces, report):
+    events = [
+        traces.event("autograd::engine::evaluate_function", 0, 20, "cpu_op", tid=1),
+        traces.event("c10d::reduce_scatter_tensor_coalesced_", 0, 1, "cpu_op", tid=1),
+        traces.event("aten::mm", 1, 5, "cpu_op", tid=1),
+        traces.event("gloo:all_reduce", 1, 11, "user_annotation", tid=2),
+        traces.event("aten::copy_", 9, 11, "cpu_op", tid=2),
+        traces.event("c10d::allreduce_", 12, 13, "cpu_op", tid=1),
+        traces.event("gloo:all_reduce", 13, 14, "user_annotation", tid=3),
+    ]
+    [rank] = report(traces.write("a.json", events, groups=["DATA_PARALLEL_GROUP"]))["ranks"]
+    assert (rank["device"], {kind: each["hidden_percent"] for kind, each in rank["by_kind"].items()}) == (
+        "cpu",
+        {"dp": 40, "all-reduce": 0},
+    )
+
+
+def test_one_gpus_compute_does_not_hide_anothers_communication(traces, report):
+    found = report(traces.write("a.json", [*traces.half_hidden(), traces.event("gemm", 0, 15, pid=1)]))
+    assert found["ranks"][0]["hidden_percent"] == 50
+    assert "several-gpus" in found["said"]
+
+
+def test_the_slowest_rank_is_the_one_that_the_others_wait_for(traces, report):
+    for rank, busy in enumerate((10, 18, 10)):
+        traces.write(f"{9 - rank}.json.gz", [traces.event("gemm", 0, busy), traces.nccl(busy, 20)], rank)
+    found = report(traces.folder)
+    assert ([each["rank"] for each in found["ranks"]], found["slowest_rank"]) == ([0, 1, 2], 1)
+    assert "Rank 1 computes 80% longer" in found["said"]["slow-rank"]
+
+
+def write_run(folder, plan, slowdown):
+    step_s = plan.estimate["step_s"] * slowdown
+    outcome = dict(gpu="h100", gpus=64, measured_steps=7, step_s=step_s, slowest_rank=5, slowest_rank_step_s=step_s)
+    folder.mkdir()
+    (folder / "overlap_run.json").write_text(json.dumps({"format": 1, "plan": plan.to_dict()}))
+    (folder / "overlap_outcome.json").write_text(json.dumps({"format": 1, **outcome}))
+
+
+def test_a_run_is_set_against_its_plan_with_what_to_try(traces, report, capsys):
+    plan = plan_of(overlap_grad_reduce=False)
+    write_run(traces.folder / "run", plan, slowdown=1.5)
+    steps = [traces.event(f"ProfilerStep#{step}", 0, 1, "user_annotation") for step in (5, 6)]
+    traces.write("run/traces/rank0.json.gz", [*traces.half_hidden(), *steps])
+    (traces.folder / "run/checkpoints").mkdir()
+    (traces.folder / "run/checkpoints/metadata.json").write_text("{}")
+
+    found = report(traces.folder)
+    rows = {row["name"]: (row["estimated"], row["measured"]) for row in found["runs"][0]["against_plan"]}
+    assert rows["step, s"] == (plan.estimate["step_s"], 1.5 * plan.estimate["step_s"])
+    assert rows["dp exposed, s a step"] == (plan.estimate["exposed_communication_s"]["dp"], 0.0025)
+    assert set(found["said"]) == {"slower-than-planned", "exposed-communication"}
+    assert "Try overlap_grad_reduce=True" in found["said"]["exposed-communication"]
+
+    assert main(["report", str(traces.folder)]) == 0
+    printed = capsys.readouterr().out
+    assert "llama3_70b_perf on 64 x h100 TP4 CP2 PP4 DP2 VP5" in printed
+    assert ["0", "dp", "5.0", "2.5", "2.5", "50.00"] in [line.split() for line in printed.splitlines()]
+
+
+def test_a_run_without_traces_says_how_to_get_them(tmp_path, report):
+    write_run(tmp_path / "run", plan_of(), slowdown=1)
+    found = report(tmp_path / "run")
+    assert (found["status"], found["ranks"], list(found["said"])) == (0, [], ["no-traces"])

@@ -1,0 +1,96 @@
+"""The page, in a real Chromium."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+MARKUP = "</script><img src=x onerror=document.title='ran'><!--"
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+LABEL_WIDTH, LANE_HEIGHT = 100, 17
+BLUE, PURPLE, VERMILION = [0, 114, 178], [142, 107, 191], [213, 94, 0]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+
+
+@pytest.fixture
+def visit(browser, report, tmp_path):
+    """Opens the page of some traces. It may raise no error, and load nothing but itself."""
+    page, path, complaints, loaded = browser.new_page(), tmp_path / "page.html", [], []
+    page.on("pageerror", lambda problem: complaints.append(str(problem)))
+    page.on("console", lambda message: complaints.append(message.text) if message.type == "error" else None)
+    page.on("request", lambda request: loaded.append(request.url))
+
+    def open_page(*paths):
+        report(*paths, "--html", path)
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert (complaints, loaded) == ([], [path.as_uri()])
+
+
+def place(page, lane, share):
+    width = page.locator("canvas").first.bounding_box()["width"]
+    return {"x": LABEL_WIDTH + share * (width - LABEL_WIDTH), "y": (lane + 0.5) * LANE_HEIGHT}
+
+
+def colour(page, lane, share):
+    read = "(canvas, {x, y}) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
+    return page.locator("canvas").first.evaluate(read, place(page, lane, share))
+
+
+def test_the_breakdown_and_the_timeline_show_the_trace(traces, visit):
+    page = visit(traces.write("a.json", traces.half_hidden()))
+    assert "50% of the communication was hidden" in page.inner_text("#headline")
+    widths = [part.bounding_box()["width"] for part in page.locator(".stack i").all()]
+    assert [width / sum(widths) for width in widths] == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0], abs=0.01)
+    assert [colour(page, 0, 0.1), colour(page, 1, 0.5), colour(page, 2, 0.9)] == [BLUE, PURPLE, VERMILION]
+    assert colour(page, 0, 0.9) != BLUE
+    assert colour(page, 2, 0.5) != VERMILION
+
+
+def test_dragging_zooms_and_the_buttons_move(traces, visit):
+    page = visit(traces.write("a.json", traces.half_hidden()))
+    canvas = page.locator("canvas")
+    canvas.drag_to(canvas, source_position=place(page, 0, 0.7), target_position=place(page, 0, 0.95))
+    assert colour(page, 2, 0.1) == VERMILION
+    page.click("#whole")
+    page.click("#closer")
+    page.click("#earlier")
+    assert page.inner_text("#range") == "0 ms to 7.5 ms"
+
+
+def test_names_stay_text(traces, visit):
+    events = [traces.event("gemm", 0, 10), traces.nccl(5, 15, name=f"ncclKernel{MARKUP}")]
+    traces.write('"><img src=x>.json', events, rank=None)
+    (traces.folder / "<img src=y>.json").write_text("no trace")
+    page = visit(traces.folder)
+    page.locator("canvas").hover(position=place(page, 1, 0.5))
+    assert MARKUP in page.inner_text("#tip")
+    assert MARKUP in page.locator("table").last.inner_text()
+    assert '"><img src=x>.json' in page.inner_text("#breakdown")
+    assert "<img src=y>.json" in page.inner_text("#findings")
+    assert (page.locator("img").count(), page.title()) == (0, "Overlap report")
+
+
+def test_a_long_trace_is_thinned_and_keeps_its_time(traces, visit):
+    kernels = [traces.event("gemm", start, start + 0.5) for start in range(100_000)]
+    page = visit(traces.write("a.json", [*kernels, traces.nccl(0, 10)]))
+    bars = page.evaluate("JSON.parse(document.getElementById('timelines').textContent)[0].lanes[0][1]")
+    assert len(bars) <= 30_000
+    assert sum(bar[2] for bar in bars) == 100_000 * 500
