@@ -5,7 +5,7 @@ from dataclasses import replace
 from nemo_overlap.plan.context_limits import backend_errors, configured_context, own_attention_obstacle
 from nemo_overlap.plan.context_options import Wish, options_for, wish_of
 from nemo_overlap.plan.context_topology import Context
-from nemo_overlap.plan.estimate.context_choice import CLEAR_GAIN, fastest, layer_s
+from nemo_overlap.plan.estimate.context_choice import CLEAR_GAIN, fastest, fitting, layer_s
 from nemo_overlap.plan.findings import error, note
 from nemo_overlap.plan.hardware import CPU, Gpu, Hardware
 from nemo_overlap.plan.job import Job
@@ -46,14 +46,14 @@ def decide_context(job: Job, hardware: Hardware, layout: Layout, ledger: Ledger)
     for code, message in corrections:
         ledger.fall_back(code, message)
     options = [replace(option, own_attention=option.own_attention or not (has_te or stock)) for option in options]
-    if not is_valid(job, layout):
-        options = options[:1]  # such a layout has no price
+    if len(options) > 1:
+        options = fitting(job, gpu, layout, options) if is_valid(job, layout) else options[:1]
     context = fastest(job, gpu, layout, options)
     if job.knobs.cp_comm_type == "all_gather" and context.ulysses == 1 and reason and not context.own_attention:
         context = replace(context, all_gather=True)
     _remark(job, gpu, context, ledger)
 
-    chosen = reason or _why(job, gpu, layout, context, options)
+    chosen = reason or _why(wish, job, gpu, layout, context, options)
     origin = "user" if reason and job.knobs.cp_comm_type else "estimated" if len(options) > 1 else "default"
     for name, value in context.values().items():
         if keys.get(name) == value and value is not None:
@@ -99,11 +99,11 @@ def _remark(job: Job, gpu: Gpu, context: Context, ledger: Ledger) -> None:
         ledger.findings.append(note("cp-own-attention", message))
 
 
-def _why(job: Job, gpu: Gpu, layout: Layout, context: Context, options: list[Context]) -> str:
+def _why(wish: Wish, job: Job, gpu: Gpu, layout: Layout, context: Context, options: list[Context]) -> str:
+    if len(options) == 1 and wish.algorithm == "auto" and context.algorithm == "ring" and not wish.ulysses:
+        return "auto takes an all-to-all only in pre-training, on NVLink, and where the KV heads and the memory allow."
     if len(options) == 1:
-        if context.ulysses == context.window == 1:
-            return "A ring works on any link and with any number of KV heads; no all-to-all on NVLink applies here."
-        return f"The only choice for what was asked, at TP {layout.tp}, CP {layout.cp} and this model's KV heads."
+        return f"What is left for {str(wish) or 'this model'} at TP {layout.tp} and CP {layout.cp}."
     chosen_s = layer_s(job, gpu, layout, context)
     others = (
         f"{_label(option)} {layer_s(job, gpu, layout, option) / chosen_s - 1:+.1%}"

@@ -9,12 +9,11 @@ from typing import Any
 from nemo_overlap.plan.context_options import Wish, granted_context, wish_of
 from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.candidates import candidates
-from nemo_overlap.plan.estimate.context_choice import usual_context
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits, host_holds_offload
-from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_overlaps
+from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_context, usual_overlaps
 from nemo_overlap.plan.estimate.step_time import step_from_layer
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
@@ -32,9 +31,11 @@ def search(
     if top is not None and top < 1:
         return []
     wish = wish_of(context_keys or {})
-    if wish != Wish() and (granting := _ranked(job, gpu, pins, top, partial(granted_context, wish, job, gpu))):
+    # Nothing has measured an all-to-all's price, so it does not choose CP. At a pinned CP it needs its memory.
+    priced = wish != Wish() or (pins.get("cp", 1) > 1 and job.knobs.cp_comm_type is None)
+    if priced and (granting := _ranked(job, gpu, pins, top, partial(granted_context, wish, job, gpu))):
         return granting
-    return _ranked(job, gpu, pins, top, partial(usual_context, job, gpu))
+    return _ranked(job, gpu, pins, top, partial(usual_context, job))
 
 
 def _ranked(

@@ -6,11 +6,12 @@ from itertools import product
 import pytest
 
 from benchmarks.published import published_runs, recommended_layouts
-from nemo_overlap.plan.context import Context
-from nemo_overlap.plan.estimate.context_choice import usual_context
+from nemo_overlap.plan.context import Context, decide_context
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits
 from nemo_overlap.plan.estimate.overlaps import usual_overlaps
-from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.hardware import GPUS, Hardware
+from nemo_overlap.plan.ledger import Ledger
+from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.search import search
 from tests.support.plans import codes, message, plan_of
 
@@ -94,7 +95,16 @@ def test_auto_stays_a_ring_in_place_of_nemos_callback_and_for_fine_tuning(other)
 
 def test_auto_keeps_the_ring_of_every_published_run():
     cases = [case for case in recommended_layouts() + published_runs() if case.layout.cp > 1]
-    assert {usual_context(case.job, case.gpu, case.layout).algorithm for case in cases} == {"ring"}
+    chosen = [decide_context(case.job, Hardware(case.gpu), case.layout, Ledger(Request())) for case in cases]
+    assert {context.algorithm for context in chosen} == {"ring"}
+
+
+def test_auto_takes_no_hybrid_that_would_overfill_the_gpu():
+    plan = long_plan(cp=32)
+    ring = estimate_memory(plan.job, GPUS["h100"], plan.layout, usual_overlaps(plan.job, GPUS["h100"], plan.layout))
+    just_enough = replace(GPUS["h100"], memory_gib=ring.with_head_room_gib + 0.01)
+    assert plan.context.hierarchical
+    assert decide_context(plan.job, Hardware(just_enough), plan.layout, Ledger(Request())) == Context(32)
 
 
 def test_auto_takes_ulysses_for_a_sliding_window():
@@ -220,3 +230,9 @@ def test_the_search_offers_only_layouts_that_can_run_the_algorithm():
         assert 8 % (layout.tp * layout.cp) == 0
     # Where none can, the resolver is left to say why.
     assert search(job, gpu, {"tp": 8}, 1, {"cp_algorithm": "ulysses"}) == search(job, gpu, {"tp": 8}, 1)
+
+
+def test_at_a_pinned_cp_the_search_leaves_room_for_a_hybrid():
+    plan = plan_of("llama31_8b", seq_length=131072, num_nodes=4, tp=1, cp=32)
+    assert not codes(plan)
+    assert plan.context == Context(32, ulysses=8)

@@ -7,6 +7,8 @@ from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.layer_time import layer_time
 from nemo_overlap.plan.estimate.links import on_nvlink
+from nemo_overlap.plan.estimate.memory import estimate_memory, fits
+from nemo_overlap.plan.estimate.overlaps import usual_overlaps
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -39,6 +41,12 @@ def fastest(job: Job, gpu: Gpu, layout: Layout, options: list[Context]) -> Conte
     return min(options, key=lambda option: layer_s(job, gpu, layout, option) * CLEAR_GAIN ** (option.ulysses > 1))
 
 
+def fitting(job: Job, gpu: Gpu, layout: Layout, options: list[Context]) -> list[Context]:
+    """An all-to-all keeps more activations than the ring for which the layout may have been chosen."""
+    memory = (estimate_memory(job, gpu, layout, usual_overlaps(job, gpu, layout, option)) for option in options)
+    return [option for option, needed in zip(options, memory, strict=True) if fits(needed, gpu)] or options
+
+
 def auto_degrees(job: Job, gpu: Gpu, layout: Layout) -> list[int]:
     """What `auto` chooses from."""
     # Fine-tuning may pack its sequences, which TE's hybrid refuses; and an unusual model has no price.
@@ -48,16 +56,3 @@ def auto_degrees(job: Job, gpu: Gpu, layout: Layout) -> list[int]:
     if job.knobs.window_size:  # of these algorithms, TE slides a window only in Ulysses
         return [layout.cp if layout.cp in degrees else 1]
     return near_degrees(job, gpu, layout, degrees)
-
-
-def usual_context(job: Job, gpu: Gpu, layout: Layout) -> Context:
-    """What the rules give when no key is pinned."""
-    if layout.cp == 1:
-        return Context()
-    kind, sizes = job.knobs.cp_comm_type, job.knobs.hierarchical_context_parallel_sizes
-    if kind is None:
-        degrees = auto_degrees(job, gpu, layout)
-    else:
-        configured = layout.cp if kind == "a2a" else sizes[0] if kind == "a2a+p2p" and sizes else 1
-        degrees = [configured if configured in ulysses_degrees(job, layout) else 1]
-    return fastest(job, gpu, layout, [Context(layout.cp, size, own_attention=not job.te_layers) for size in degrees])

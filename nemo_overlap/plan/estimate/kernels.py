@@ -88,6 +88,13 @@ def attention_s(job: Job, layout: Layout, rates: Rates, steps: int) -> tuple[flo
     return forward + merging, 2.5 * forward + merging  # the backward pass computes the scores again
 
 
+def reordering_s(job: Job, layout: Layout, rates: Rates) -> float:
+    """Forward and backward, TE copies queries, keys, values and output thrice round CP's all-to-all."""
+    model = job.model
+    traded = 2 * layout.tokens_per_micro_batch(job) * 2 * (model.heads + model.kv_heads) * model.head_dim / layout.tp
+    return 2 * 3 * 2 * traded / rates.memory  # a copy reads and writes
+
+
 def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
     """Everything else in a layer, forward and backward: bound by memory, so counted in bytes read and written."""
     model, routed = job.model, max(job.model.experts_per_token, 1)

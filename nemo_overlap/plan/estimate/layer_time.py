@@ -42,6 +42,7 @@ def layer_time(
     attention = kernels.attention_s(job, layout, rates, context.ring)
     count = kernels.kernel_count(job, layout, context)
     rest = kernels.elementwise_s(job, layout, rates) + count * kernels.KERNEL_S
+    rest += kernels.reordering_s(job, layout, rates) if context.ulysses > 1 else 0
     forward = sum(linears) + attention[0] + 0.4 * rest
     compute = 3 * sum(linears) + sum(attention) + rest + attention[0] * (layout.recompute == "selective")
     traffic = {

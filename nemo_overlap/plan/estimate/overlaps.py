@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from nemo_overlap.plan.context_topology import Context
-from nemo_overlap.plan.estimate.context_choice import usual_context
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
@@ -20,6 +19,13 @@ class Overlaps:
     context: Context | None = None  # None: a ring
 
 
+def usual_context(job: Job, layout: Layout) -> Context:
+    """What layouts are compared with: unless the model's config says otherwise a ring, as in every run of the fit."""
+    kind, sizes = job.knobs.cp_comm_type, job.knobs.hierarchical_context_parallel_sizes
+    ulysses = layout.cp if kind == "a2a" else sizes[0] if kind == "a2a+p2p" and isinstance(sizes, list) and sizes else 1
+    return Context(layout.cp, ulysses if ulysses in range(1, layout.cp + 1) else 1)
+
+
 def usual_overlaps(job: Job, gpu: Gpu, layout: Layout, context: Context | None = None) -> Overlaps:
     """What the rules give when nothing is pinned."""
     tp = (
@@ -29,5 +35,5 @@ def usual_overlaps(job: Job, gpu: Gpu, layout: Layout, context: Context | None =
         and layout.tp <= gpu.nvlink_reach(job.gpus_per_node)
     )
     replicated = layout.replicas > 1
-    context = context or usual_context(job, gpu, layout)
+    context = context or usual_context(job, layout)
     return Overlaps(tp=tp, p2p=layout.interleaved, grad_reduce=replicated, param_gather=replicated, context=context)
