@@ -42,7 +42,7 @@ def _layout(samples, pp, micro_batches):
 MODELS = {"small": _llama(4, 128), "large": _llama(8, 192)}
 LAYOUTS = {"dp": partial(_layout, pp=1, micro_batches=1), "pp": partial(_layout, pp=2, micro_batches=8)}
 STEPS = {"small": 9, "large": 3}  # short steps are noisier, and cheaper
-# DP's batches are set so that communication takes 30% to 50% of a step without overlap.
+# The batches aim at communication that takes 30% to 50% of a step without overlap; the share depends on the CPU.
 SCENARIOS = {
     f"{kind}-{size}-{mbps}": Scenario(mbps / 1000, MODELS[size], LAYOUTS[kind](samples), STEPS[size])
     for kind, size, mbps, samples in (
@@ -50,7 +50,7 @@ SCENARIOS = {
         ("dp", "small", 500, 8),
         ("dp", "large", 1000, 8),
         ("dp", "large", 500, 16),
-        *(("pp", size, mbps, 2) for size in MODELS for mbps in (50, 25)),
+        *(("pp", size, mbps, 2) for size in MODELS for mbps in (100, 50)),
     )
 }
 

@@ -55,10 +55,11 @@ def train(scenario, stock=None):
             **scenario.keys,
         )
         fdl.assign(recipe.model.config, **scenario.model)
-        [overlap] = [each for each in recipe.trainer.callbacks if is_a(each, CommOverlapCallback)]
+        callbacks = [each for each in recipe.trainer.callbacks if not is_a(each, Throughput)]
         if stock is not None:
-            overlap = run.Config(MegatronCommOverlapCallback, **stock)
-        recipe.trainer.callbacks = [overlap, run.Config(Throughput, WARMUP_STEPS), run.Config(Witness, folder)]
+            nemos = run.Config(MegatronCommOverlapCallback, **stock)
+            callbacks = [nemos if is_a(each, CommOverlapCallback) else each for each in callbacks]
+        recipe.trainer.callbacks = [*callbacks, run.Config(Throughput, WARMUP_STEPS), run.Config(Witness, folder)]
         with _quiet():
             fdl.build(recipe)()
         outcome = json.loads(next(Path(folder).rglob(OUTCOME_FILE)).read_text())
@@ -78,7 +79,7 @@ def _quiet():
             yield
         except Exception as failure:
             log.seek(0)
-            raise RuntimeError(f"The run failed:\n{log.read()[-6000:]}") from failure
+            raise RuntimeError(f"The run failed:\n{log.read()}") from failure
         finally:
             for stream, original in streams.items():
                 stream.flush()

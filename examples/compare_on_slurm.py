@@ -3,7 +3,7 @@
     python examples/compare_on_slurm.py llama3_70b_perf gpu=h100 num_nodes=8 \\
         --account ACCOUNT --partition PARTITION --image IMAGE --dir /shared/compare
 
-The jobs share the model, the layout, the synthetic data and the variables, and differ in their callback:
+The jobs share the model, the layout, the synthetic data and the plugin, and differ in their callback:
 
     off     NeMo's, with every overlap turned off
     stock   NeMo's with its defaults, and TP overlap where the layout allows it

@@ -52,7 +52,7 @@ def tables(report: Report) -> list[Table]:
         if run.outcome:
             rows.append(
                 (
-                    f"step of the slowest rank ({run.outcome.slowest_rank}), s",
+                    f"longest step, s (rank {run.outcome.slowest_rank})",
                     "-",
                     f"{run.outcome.slowest_rank_step_s:.3f}",
                 )
