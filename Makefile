@@ -1,9 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# For `nemo` and the tests, whose jobs start a plain `python`.
-export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: rehearse test quick lint format golden constraints
+.PHONY: rehearse test quick gpu test-install bench lint format golden constraints
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -18,6 +16,15 @@ test: lint
 
 quick: .venv/installed  # the tests that need neither torch nor NeMo
 	$(BIN)/pytest -m quick tests/cli tests/node tests/plan tests/recipes
+
+gpu:  # on a node with two GPUs, in the environment that is active, such as NVIDIA's container
+	$(PYTHON) -m pytest -m gpu tests/gpu
+
+test-install:
+	tests/install.sh
+
+bench: .venv/installed  # the overlap benchmark needs root, for a network namespace
+	$(BIN)/python -m benchmarks.overlap
 
 lint: .venv/installed
 	$(BIN)/ruff check .

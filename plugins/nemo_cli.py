@@ -1,120 +1,34 @@
 """Loaded by the `nemo` command: registers our factories, and has them bring their plugin along."""
 
-import os
-import sys
-from pathlib import Path
-from typing import Any
+import contextlib
 
 import nemo_run as run
-from nemo.collections import llm
-from nemo.lightning.run import plugins as stock
-from nemo_run.cli.api import RunContext, RunContextError
-from torchx.specs import AppState
 
 from nemo_overlap import recipes
-from nemo_overlap.graph.apply import apply_plan
-from nemo_overlap.graph.parts import parts_of, record_of
-from nemo_overlap.graph.read import read_recipe
-from nemo_overlap.node.handoff import Node
-from nemo_overlap.node.probe import probe
-from nemo_overlap.plan.findings import JobError, raise_errors
-from nemo_overlap.plugins.perf_env import PerfEnvPlugin
+from nemo_overlap.plan.findings import JobError
+from nemo_overlap.versions import require_supported
 
-_NO_GPU = """\
-this machine has no GPU to train on, and no executor was named. {cause}
-Either rehearse a small twin of the recipe on the CPU:
-    nemo llm pretrain --factory "{name}(rehearse=True)" -y
-or submit it to a cluster, with an executor from your workspace.py:
-    nemo llm pretrain --factory {name} -y run.executor=cluster"""
-
-
-class OverlapContext(RunContext):
-    """NeMo-Run's own context runs no plugin in a dry run or without an executor, and exits 0 after a failed job."""
-
-    executor: Any
-    parse_fn: Any
-    plugins: list[Any]
-
-    def _execute_task(self, fn: Any, task_args: list[str]) -> None:
-        try:
-            task = self.parse_fn(fn, task_args)
-            exporting = self.to_yaml or self.to_toml or self.to_json
-            plugin = None if exporting else self._our_plugin(task)
-            if plugin and not self.dryrun:
-                self._find_executor(task)
-            if plugin and (self.dryrun or (self.executor and not self.direct and not self.repl)):
-                self._preview_or_submit(task, plugin)
-                return
-            self.parse_fn = lambda *_: task  # NeMo-Run's own way, without calling the factory again
-            super()._execute_task(fn, task_args)
-        except JobError as problem:
-            raise RunContextError(f"the job cannot run.\n{problem}") from problem
-
-    def _our_plugin(self, task: Any) -> PerfEnvPlugin | None:
-        plugin = next((plugin for plugin in self.plugins if isinstance(plugin, PerfEnvPlugin)), None)
-        if plugin is None and record_of(task) is not None:
-            self.plugins.insert(0, plugin := PerfEnvPlugin())
-        if plugin and any(isinstance(other, stock.PerfEnvPlugin) for other in self.plugins):
-            print(
-                "nemo-overlap: warning [stock-plugin] NeMo's PerfEnvPlugin is left out: ours replaces it.",
-                file=sys.stderr,
-            )
-            self.plugins = [other for other in self.plugins if not isinstance(other, stock.PerfEnvPlugin)]
-        return plugin if parts_of(task) else None
-
-    def _find_executor(self, task: Any) -> None:
-        """Without one, runs the job on this machine, in a new process, which the boot stage can get in front of."""
-        if self.executor and not self.direct:
-            return
-        reading = read_recipe(task, {})
-        if node := Node.of_this_process():  # under `nemo-overlap exec`: this process is one of the ranks
-            plan = node.plan(reading.job, reading.request)
-            raise_errors([*reading.findings, *plan.findings])
-            if reading.job.recipe and (record := record_of(task)):
-                record["yours"] = reading.yours
-                apply_plan(task, plan)
-            return
-        launcher, ranks = None, 1  # a rehearsal forks its own
-        if not reading.job.rehearsal:
-            try:
-                launcher, ranks = "torchrun", probe().count
-            except JobError as problem:
-                name = reading.job.recipe or "llama3_70b_perf"
-                raise RunContextError(_NO_GPU.format(cause=problem.findings[0].message, name=name)) from None
-        if not self.direct and "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) == 1:
-            # NeMo-Run starts plain `python`, which need not be this one if the environment was never activated.
-            path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-            self.executor = run.LocalExecutor(ntasks_per_node=ranks, launcher=launcher, env_vars={"PATH": path})
-
-    def _preview_or_submit(self, task: Any, plugin: PerfEnvPlugin) -> None:
-        plan = plugin.preview(task, self.executor)
-        if self.dryrun:
-            run.dryrun_fn(task, executor=self.executor)
-        if plan.ok and not plan.job.rehearsal:
-            print(plan, flush=True)
-        raise_errors(plan.findings)
-        if self.dryrun:
-            print(f"Dry run: the job can run. {plan.title}")
-        elif self._should_continue(self.skip_confirmation):
-            with run.Experiment(
-                self.name,
-                executor=self.executor,
-                enable_goodbye_message=not plan.job.rehearsal,
-                skip_status_at_exit=plan.job.rehearsal,
-            ) as experiment:
-                experiment.add(task, name=self.name, plugins=self.plugins, tail_logs=True)
-                experiment.run(detach=self.detach)
-            if (state := experiment.jobs[0].state) in (AppState.FAILED, AppState.CANCELLED):
-                raise RunContextError(f"the job ended as {state}; its log is above.")
+try:
+    from nemo.collections import llm
+except ImportError:
+    require_supported()  # says what to install, where that is the cause
+    raise
 
 
 def perf_env() -> run.Config[run.Plugin]:
     """`run.plugins=perf_env`, for a stock factory or to set the plugin's arguments."""
+    from nemo_overlap import PerfEnvPlugin
+
     return run.Config(PerfEnvPlugin)
 
 
 run.cli.factory(perf_env)
 for _name in recipes.__all__:
     run.cli.factory(getattr(recipes, _name), target=llm.pretrain)
-for _command in (llm.pretrain, llm.finetune, llm.train):
-    _command.cli_entrypoint.run_ctx_cls = OverlapContext
+
+# With an unsupported version, stock factories still work, and ours say what is wrong when they are called.
+with contextlib.suppress(JobError):
+    from nemo_overlap.plugins.run_context import OverlapContext
+
+    for _command in (llm.pretrain, llm.finetune, llm.train):
+        _command.cli_entrypoint.run_ctx_cls = OverlapContext

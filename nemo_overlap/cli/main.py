@@ -4,10 +4,30 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nemo_overlap import __version__
 from nemo_overlap.cli import commands, report
 from nemo_overlap.plan.findings import JobError
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.keys import KEYS
+from nemo_overlap.plan.recipe import RECIPES
+
+
+class _Completion(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, _: argparse.Namespace, shell: Any, option_string: str | None = None
+    ) -> None:
+        import shtab
+
+        completing, commands_by_name = _parser()
+        # Only for completion: as real choices, these would refuse other spellings.
+        choices = {"recipe": list(RECIPES), "gpu": list(GPUS), "keys": [f"{key}=" for key in KEYS]}
+        for command in commands_by_name.values():
+            for action in command._actions:
+                action.choices = choices.get(action.dest, action.choices)
+        print(shtab.complete(completing, shell))
+        parser.exit()
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -17,6 +37,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         epilog="example: nemo-overlap explain llama3_70b_perf --gpu b200",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("--completion", action=_Completion, choices=("bash", "zsh"), help="print a shell's completions")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, run: Callable[[argparse.Namespace], int], example: str) -> argparse.ArgumentParser:

@@ -43,7 +43,7 @@ def with_overlap(recipe: Any, **settings: Any) -> Any:
                 del parts.config.tp_comm_overlap_rs_dgrad
     replacement = run.Config(CommOverlapCallback, **parse_keys(arguments | settings), recipe=record_of(recipe) or {})
     others = [callback for callback in as_list(get(parts.trainer, "callbacks")) if callback not in stock + ours]
-    parts.trainer.callbacks = [*others, replacement] + (
-        [] if callbacks_of(recipe, Throughput) else [run.Config(Throughput)]
-    )
+    if not callbacks_of(recipe, Throughput):
+        others.append(run.Config(Throughput))
+    parts.trainer.callbacks = [replacement, *others]
     return recipe

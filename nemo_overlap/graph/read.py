@@ -17,7 +17,7 @@ from nemo_overlap.graph.apply import FIELDS_OF, OURS, piece_name
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.graph.parts import callbacks_of, record_of, require_parts
 from nemo_overlap.plan.companions import COMPANIONS
-from nemo_overlap.plan.findings import Finding, JobError, error, suggest
+from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.keys import CALLBACK_KEYS, CONTEXT_KEYS, KEYS, SETTING_KEYS, only, parse_keys
@@ -27,7 +27,15 @@ from nemo_overlap.plan.request import Mode, Request
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.fields import Parts, built, class_of, get, is_a, passed, read_job, read_layout, read_settings
 
-_AS_IN_THE_GRAPH = ("precision", "grad_reduce_in_fp32", "link_gbps", "adapters", "ragged_batches", "run_dir")
+_AS_IN_THE_GRAPH = (
+    "precision",
+    "grad_reduce_in_fp32",
+    "link_gbps",
+    "memory_check",
+    "adapters",
+    "ragged_batches",
+    "run_dir",
+)
 _OTHER_FIELDS = (("config", "seq_length"), ("config", "recompute_method"), ("data", "num_train_samples"))
 
 
@@ -54,13 +62,19 @@ def read_recipe(recipe: Any, defaults: dict[str, Any]) -> Reading:
     job = read_job(parts, values["num_nodes"], values["num_gpus_per_node"], adapters)
     if callbacks_of(recipe, MegatronTokenDropCallback):
         job = replace(job, knobs=replace(job.knobs, moe_pad_expert_input_to_capacity=True))
-    findings = list(_graph_errors(recipe, parts))
+    findings = list(_graph_findings(recipe, parts))
     record, arguments = record_of(recipe), _callback_arguments(recipe)
     layout = {key: values[key] for key in read_layout(parts)}
     request = _request(recipe, parts, job, layout, arguments)
     log = get(recipe, "log")
     run_dir = get(log, "log_dir") and str(PurePosixPath(log.log_dir, get(log, "name", "default")))
-    job = replace(job, link_gbps=arguments.get("link_gbps"), gpu=defaults.get("gpu", "auto"), run_dir=run_dir)
+    job = replace(
+        job,
+        link_gbps=arguments.get("link_gbps"),
+        memory_check=arguments.get("memory_check", True),
+        gpu=defaults.get("gpu", "auto"),
+        run_dir=run_dir,
+    )
     if not record or "name" not in record:
         return Reading(job, request, findings, [])
 
@@ -95,9 +109,8 @@ def _check_shape(parts: Parts) -> None:
 
 
 def _callback_arguments(recipe: Any) -> dict[str, Any]:
-    callback = next(
-        iter(callbacks_of(recipe, CommOverlapCallback) + callbacks_of(recipe, MegatronCommOverlapCallback)), None
-    )
+    callbacks = callbacks_of(recipe, MegatronCommOverlapCallback) + callbacks_of(recipe, CommOverlapCallback)
+    callback = callbacks[-1] if callbacks else None
     return parse_keys({key: built(get(callback, key)) for key in CALLBACK_KEYS})
 
 
@@ -115,9 +128,10 @@ def _request(recipe: Any, parts: Parts, job: Job, layout: dict[str, Any], argume
     if callbacks_of(recipe, MegatronCommOverlapCallback):  # it overwrites whatever the configs say
         return Request(layout, asked, mode="stock")
     # Without a callback, the configs are all there is.
-    replicated = make_layout(job, layout).replicas > 1
+    reduces = make_layout(job, layout).replicas > 1 and get(parts.ddp, "overlap_grad_reduce", False)
     flags = {
-        name: replicated and get(parts.ddp, name, False) for name in ("overlap_grad_reduce", "overlap_param_gather")
+        "overlap_grad_reduce": reduces,
+        "overlap_param_gather": reduces and get(parts.ddp, "overlap_param_gather", False),
     }
     defaults = {"overlap_p2p_comm": False, "align_param_gather": False, "wgrad_deferral_limit": 0}
     return Request(layout, defaults | read_settings(parts) | flags, mode="stock")
@@ -145,7 +159,7 @@ def _users_fields(parts: Parts, record: dict[str, Any]) -> list[str]:
     return sorted(yours)
 
 
-def _graph_errors(recipe: Any, parts: Parts) -> Iterator[Finding]:
+def _graph_findings(recipe: Any, parts: Parts) -> Iterator[Finding]:
     # MegatronStrategy hands any argument that it does not know to PyTorch's DDP, which it never builds.
     known = [
         name
@@ -157,14 +171,18 @@ def _graph_errors(recipe: Any, parts: Parts) -> Iterator[Finding]:
         for name in inspect.signature(kind.__init__).parameters  # type: ignore[misc]
     ]
     for name in passed(parts.strategy):
-        if name not in known:
-            yield error(
-                "unknown-key", f"trainer.strategy.{name} is not a setting, and would be ignored. {suggest(name, known)}"
-            )
-    count = len(callbacks_of(recipe, CommOverlapCallback) + callbacks_of(recipe, MegatronCommOverlapCallback))
+        if name not in (*known, "ckpt_include_optimizer"):  # dozens of NeMo's own recipes still pass that one
+            report = warning if name == "expert_tensor_model_parallel_size" else error  # as its Llama 4 recipes do
+            message = f"trainer.strategy.{name} is not a setting, and would be ignored. {suggest(name, known)}"
+            yield report("unknown-key", message)
+    ours = callbacks_of(recipe, CommOverlapCallback)
+    count = len(ours + callbacks_of(recipe, MegatronCommOverlapCallback))
     if count > 1:
-        message = f"The trainer has {count} overlap callbacks, which would overwrite each other. Keep one."
-        yield error("overlap-callbacks", message)
+        message = f"The trainer has {count} overlap callbacks, and the last overwrites the others. Keep one."
+        yield (error if ours else warning)("overlap-callbacks", message)
+    if count == 0 and get(parts.ddp, "overlap_param_gather") and not get(parts.ddp, "overlap_grad_reduce"):
+        message = "Megatron supports ddp.overlap_param_gather only with overlap_grad_reduce. Turn both on, or both off."
+        yield warning("param-overlap-needs-grad-overlap", message)
     if count == 0 and get(parts.config, "tp_comm_overlap"):
         message = "model.config.tp_comm_overlap=True, but no callback creates userbuffers. Use with_overlap(recipe)."
         yield error("overlap-callbacks", message)

@@ -36,7 +36,9 @@ def may_fit(job: Job, gpu: Gpu, layout: Layout) -> bool:
 def memory_findings(job: Job, gpu: Gpu, memory: Memory, advise: bool) -> Iterator[Finding]:
     need = f"An estimated {memory.total_gib:.0f} GiB are needed of the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
     if memory.total_gib > _REFUSED_ABOVE * gpu.memory_gib:
-        yield error("out-of-memory", f"{need} {what_would_work(job, gpu, {}) if advise else ''}".strip())
+        way_out = f"{what_would_work(job, gpu, {})} " if advise else ""
+        report = error if job.memory_check else warning
+        yield report("out-of-memory", f"{need} {way_out}If you know better, set memory_check=False.")
     elif not fits(memory, gpu):
         way_out = "If it runs out, add recompute_layers or nodes."
         yield warning("memory-tight", f"{need} Little is left for CUDA, NCCL and fragmentation. {way_out}")

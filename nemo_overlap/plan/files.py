@@ -34,8 +34,12 @@ def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
 
     try:
         content = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        # JSON is YAML, once it has lost its tabs and `//` comments.
-        lines = [line.expandtabs(4) for line in content.splitlines() if not line.lstrip().startswith("//")]
+        # JSON is YAML, once it has lost its tabs, no-break spaces and `//` comments.
+        lines = [
+            line.expandtabs(4).replace("\xa0", " ")
+            for line in content.splitlines()
+            if not line.lstrip().startswith("//")
+        ]
         loaded = yaml.load("\n".join(lines), Loader)
     except JobError:
         raise

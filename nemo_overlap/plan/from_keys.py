@@ -42,8 +42,9 @@ def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
         synthetic_data="data_path" not in keys,
         saves="save_every" in keys or ("data_path" in keys and ("dir" in keys or not keys.get("rehearse"))),
         run_dir=str(PurePosixPath(keys["dir"], keys.get("name", recipe.name))) if "dir" in keys else None,
+        restores="restore_from" in keys,
         pinned=tuple(sorted(keys)),
-        **only(keys, ("deterministic", "startup_timeout_s")),
+        **only(keys, ("memory_check", "deterministic", "startup_timeout_s")),
         knobs=Knobs(moe_pad_expert_input_to_capacity=keys.get("token_dropping"), use_sharp=keys.get("sharp")),
     ).on_nodes(num_nodes)
     return _small_twin(job, request, keys) if keys.get("rehearse") else (job, request)

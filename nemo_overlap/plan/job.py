@@ -113,6 +113,7 @@ class Job:
     precision: str = "bf16"  # one of PRECISIONS, or fp32
     grad_reduce_in_fp32: bool = False
     link_gbps: float | None = None  # where the user knows better than the hardware table
+    memory_check: bool = True  # False: the user knows better than the estimate
     gpu: str = "auto"
     recipe: str = ""  # the name of our recipe; empty for any other
     variants: tuple[Variant, ...] = ()
@@ -125,6 +126,7 @@ class Job:
     te_layers: bool = True  # False with Megatron's local layer spec
     synthetic_data: bool = False
     saves: bool = False  # one of our recipes that writes checkpoints, and resumes from them
+    restores: bool = False  # it starts from another checkpoint's weights
     run_dir: str | None = None  # dir/name, on the cluster
     pinned: tuple[str, ...] = ()  # the keys that the user set, which win over a run's record
     deterministic: bool = False

@@ -53,8 +53,8 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
             "No dir is set, so checkpoints would go to a folder that is new for each submission, and a resubmitted job "
             "would start again from step 0. Set dir to a folder that outlives the job.",
         )
-    if job.saves and layout.fsdp:
-        yield note(
+    if layout.fsdp and (job.saves or job.restores):
+        yield (error if job.restores else note)(
             "fsdp-checkpoint",
             "FSDP saves in the fsdp_dtensor format: it resumes only under FSDP, is written while training waits, and "
             "NeMo can neither export it nor load a restore_from checkpoint into it. Set fsdp=false if you need those.",

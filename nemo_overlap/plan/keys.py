@@ -57,7 +57,7 @@ CONTEXT_KEYS: dict[str, Parser] = {
     "cp_send_recv_overlap": boolean,
 }
 
-CALLBACK_KEYS = (*SETTING_KEYS, *CONTEXT_KEYS, "link_gbps", "strict")
+CALLBACK_KEYS = (*SETTING_KEYS, *CONTEXT_KEYS, "link_gbps", "memory_check", "strict")
 
 KEYS: dict[str, Parser] = {
     "name": text,
@@ -88,6 +88,7 @@ KEYS: dict[str, Parser] = {
     "profile_steps": spans,
     "profile_ranks": spans,
     "rehearse": boolean,
+    "memory_check": boolean,
     "strict": boolean,
     **SETTING_KEYS,
 }

@@ -31,7 +31,7 @@ def count(smallest: int, largest: int) -> Parser:
         match = _COUNT.fullmatch(word(value).replace("_", ""))
         number = Decimal(match[1]) * _BINARY_SUFFIX[match[2]] if match else None
         if number is None or not smallest <= number <= largest or number != int(number):
-            raise ValueError(f"must be a whole number from {smallest:,} to {largest:,}, such as 8192, 8k or 1e6")
+            raise ValueError(f"must be a whole number from {smallest:,} to {largest:,}")
         return int(number)
 
     return parse
@@ -58,7 +58,7 @@ def choice(*options: str) -> Parser:
 
 def text(value: Any) -> str:
     """A name or a path, kept to the letter."""
-    if isinstance(value, bool | list | tuple | dict) or not str(value).strip() or "\0" in str(value):
+    if value is None or isinstance(value, bool | list | tuple | dict) or not str(value).strip() or "\0" in str(value):
         raise ValueError("must be one name or path")
     return str(value)
 

@@ -19,7 +19,7 @@ from nemo_overlap.plan.search import fit_to_memory, search
 _PARALLELISM = ("tp", "pp", "vp", "cp", "ep", "etp", "fsdp")
 _EXTRAS = ("cuda_graphs", "recompute_layers", "offload_layers")
 _STAND_IN_PRECISION = {"fp16": "bf16", "mxfp8": "fp8"}
-# Away from its own GPU count, a variant gives way only to a gain well outside the time model's error.
+# Far from how it was measured, a variant gives way only to a gain well outside the time model's error.
 _CLEAR_GAIN = 1.10
 
 
@@ -34,7 +34,9 @@ class Choice(NamedTuple):
 def choose_layout(job: Job, gpu: Gpu, ledger: Ledger) -> Choice:
     pins = ledger.request.layout
     if job.variants:
-        choice = _choose(job, gpu, pins, expands_segments(ledger.request.env))
+        needs = {"fsdp": False} if job.restores and "fsdp" not in pins else {}
+        choice = _choose(job, gpu, needs | pins, expands_segments(ledger.request.env))
+        choice.exceptions.update(dict.fromkeys(needs, "NeMo cannot load restore_from's checkpoint under FSDP."))
     else:
         reason = "The rehearsal's small twin has it." if job.rehearsal else "The recipe has it."
         choice = Choice(make_layout(job, pins), "default", reason, {})
@@ -56,7 +58,7 @@ def choose_layout(job: Job, gpu: Gpu, ledger: Ledger) -> Choice:
 def _choose(job: Job, gpu: Gpu, pins: dict[str, Any], expandable: bool) -> Choice:
     nearest = list(_nearest_variants(job, gpu))
     adapted = next(filter(None, (_adapt(job, gpu, variant, pins, expandable) for variant in nearest)), None)
-    if adapted and (adapted[0].gpus == job.gpus or gpu.bf16_tflops is None):
+    if adapted and (_scales_as_measured(job, adapted[0]) or gpu.bf16_tflops is None):
         return adapted[1]
     best = next(iter(search(job, gpu, pins, top=1)), None)
     if adapted and (best is None or _step_s(job, gpu, adapted[1].layout) < _CLEAR_GAIN * _step_s(job, gpu, best)):
@@ -75,6 +77,12 @@ def _choose(job: Job, gpu: Gpu, pins: dict[str, Any], expandable: bool) -> Choic
         layout = fit_to_memory(job, gpu, layout, pins)
     found = is_valid(job, layout) and may_fit(job, gpu, layout)
     return Choice(layout, "derived", f"Nothing fits with room to spare; this is nearest to {_name(base)}.", {}, found)
+
+
+def _scales_as_measured(job: Job, variant: Variant) -> bool:
+    """More replicas with as much work each change little, except under FSDP, whose traffic then leaves NVLink."""
+    as_much_work = job.global_batch_size * variant.gpus >= variant.global_batch_size * job.gpus
+    return job.gpus == variant.gpus or (as_much_work and not variant.layout.get("fsdp"))
 
 
 def _nearest_variants(job: Job, gpu: Gpu) -> Iterator[Variant]:

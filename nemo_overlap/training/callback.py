@@ -21,6 +21,7 @@ from nemo_overlap.training.recording import record_run
 
 # A saved model with one of these fails at another PP size, or without userbuffers or TE's random-number tracker.
 _FOR_THIS_RUN_ONLY = (*fields.MODEL_SETTINGS, "tp_comm_overlap_rs_dgrad", "cuda_graph_impl")
+_FOR_A_REHEARSAL_ONLY = ("transformer_layer_spec", "gradient_accumulation_fusion")
 _FORGOT_PLUGIN = (
     "was started without nemo_overlap.PerfEnvPlugin, which chooses its layout and variables on the compute node. Use "
     "experiment.add(recipe, plugins=[PerfEnvPlugin()]), or start the command through `nemo-overlap exec`."
@@ -38,6 +39,7 @@ class CommOverlapCallback(Callback):
         bucket_size: in parameter elements.
         cp_algorithm, ulysses, cp_window, cp_send_recv_overlap: see docs/long-context.md.
         link_gbps: the network's rate for each GPU. If given, the bucket size is chosen for it.
+        memory_check: False lets a job run that is estimated not to fit.
         strict: stop, where a request would otherwise be turned off with a warning.
         recipe: written by our factories and `with_overlap`; leave it alone.
 
@@ -65,6 +67,7 @@ class CommOverlapCallback(Callback):
         cp_window: int | None = None,
         cp_send_recv_overlap: bool | None = None,
         link_gbps: float | None = None,
+        memory_check: bool = True,
         strict: bool = False,
         recipe: Any = None,
     ) -> None:
@@ -120,9 +123,10 @@ class CommOverlapCallback(Callback):
                 gradient_sync.align_gradient_reduction(chunks)
         # The interleaved chunks have been built from this record; from here on it only goes into checkpoints.
         saved = get(get(pl_module, "__io__"), "config") if chunks else None
-        for name in set(_FOR_THIS_RUN_ONLY) & set(fields.passed(saved)):
-            delattr(saved, name)
         context.keep_out_of_checkpoints()
+        names = _FOR_THIS_RUN_ONLY + (_FOR_A_REHEARSAL_ONLY if self._job_fields()["rehearsal"] else ())
+        for name in set(names) & set(fields.passed(saved)):
+            delattr(saved, name)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.plan and trainer.is_global_zero:
@@ -170,7 +174,7 @@ class CommOverlapCallback(Callback):
             "recipe": recipe.get("name", ""),
             "deferral_limit": recipe.get("deferral_limit"),
             "rehearsal": recipe.get("keys", {}).get("rehearse", False),
-            "link_gbps": self._keys.get("link_gbps"),
+            **only(self._keys, ("link_gbps", "memory_check")),
         }
 
 

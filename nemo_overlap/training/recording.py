@@ -2,13 +2,14 @@
 
 import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from nemo.utils import AppState, logging
 
 from nemo_overlap import __version__
 from nemo_overlap.node.handoff import Node
-from nemo_overlap.node.run_record import read_kept, write_record
+from nemo_overlap.node.run_record import FILE_NAME, read_kept, write_record
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.resume import MATHEMATICS, Kept
 from nemo_overlap.training.fields import Parts, get, passed
@@ -25,6 +26,8 @@ def record_run(plan: Plan, parts: Parts, keys: dict[str, Any]) -> None:
     """Of the environment it holds only the plan's own variables, so no token or key gets into it."""
     if not (folder := AppState().log_dir):
         return
+    # NeMo is about to move the last attempt's files into a folder of their own, and the record must stay.
+    AppState().files_to_move = [path for path in AppState().files_to_move or () if Path(path).name != FILE_NAME]
     node = Node.of_this_process()
     mathematics = {key: getattr(plan.job, key, keys.get(key)) for key in MATHEMATICS}
     mathematics |= {

@@ -9,6 +9,7 @@ from tests.support.plans import codes, keys_of, message, plan_of, published
 pytestmark = pytest.mark.quick
 
 H100 = dict(tp=4, pp=4, cp=2, vp=5)
+RESTORES = dict(gpu="gb200", restore_from="/start", tokenizer="/tokenizer")
 MOE = dict(name="mixtral_8x7b")
 SHARED = {"moe_shared_expert_overlap": True, "moe_shared_expert_intermediate_size": 1024}
 
@@ -51,7 +52,8 @@ SHARED = {"moe_shared_expert_overlap": True, "moe_shared_expert_intermediate_siz
         ("expert-overlap-unsupported", dict(knobs={"overlap_moe_expert_parallel_comm": True}, **MOE), "schedule plan"),
         ("expert-overlap-unsupported", dict(knobs={"delay_wgrad_compute": True}, **MOE), "delay_wgrad_compute"),
         ("shared-expert-overlap", dict(knobs=SHARED | {"moe_token_dispatcher_type": "allgather"}, **MOE), "alltoall"),
-        ("cp-needs-te", dict(hardware={"transformer_engine": False}), "cp=1"),
+        ("cp-needs-te", dict(hardware={"transformer_engine": False}, request={"mode": "stock"}), "cp=1"),
+        ("fsdp-checkpoint", dict(fsdp=True, **RESTORES), "fsdp=false"),
         ("cp-comm-type", dict(knobs={"cp_comm_type": "allgather"}), "all_gather"),
         ("cp-comm-type", dict(knobs={"cp_comm_type": ["p2p"] * 80}), "string"),
         ("cp-comm-type", dict(tp=8, cp=2, knobs={"cp_comm_type": "a2a"}), "16"),
@@ -76,6 +78,16 @@ def test_sequence_parallelism_without_tp_is_turned_off():
     plan = plan_of("llama3_8b", sequence_parallel=True)
     assert (plan.ok, plan.layout.sequence_parallel) == (True, False)
     assert "sequence-parallel-needs-tp" in codes(plan, "warning")
+
+
+def test_a_run_that_starts_from_a_checkpoint_does_not_get_fsdp():
+    plan = plan_of(**RESTORES)
+    assert (plan.ok, plan.layout.fsdp, plan_of(gpu="gb200").layout.fsdp) == (True, False, True)
+
+
+def test_the_user_may_know_better_than_the_memory_estimate():
+    plan = plan_of(tp=1, pp=1, cp=1, fsdp=False, memory_check=False)
+    assert (plan.ok, "out-of-memory" in codes(plan, "warning")) == (True, True)
 
 
 def test_real_data_without_a_lasting_folder():
@@ -111,7 +123,6 @@ def test_auto_refuses_a_job_that_no_gpu_can_run():
 @pytest.mark.parametrize(
     ("code", "keys"),
     [
-        ("cp-needs-te", {"cp": 2}),
         ("rehearsal-needs-gpu", {"cuda_graphs": True}),
         ("precision-unsupported", {"precision": "fp8"}),
     ],

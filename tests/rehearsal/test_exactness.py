@@ -1,5 +1,6 @@
 """Overlap changes when communication happens, and must change nothing else. Real NeMo and Megatron, on CPU ranks."""
 
+import fiddle as fdl
 import pytest
 
 from nemo_overlap import recipes
@@ -95,6 +96,14 @@ def test_deferral_with_sequence_parallelism():
     deferred = train(llama3_70b_perf, tp=2)
     assert_same_training(deferred, train(llama3_70b_perf, tp=2, **NO_OVERLAP))
     assert deferred.issued[DRAINS] == 2 * STEPS
+
+
+def test_validation_in_between_changes_nothing(everything):
+    def validate(recipe):
+        fdl.assign(recipe.trainer, val_check_interval=2, limit_val_batches=1)
+        adding(on_train_end=lambda trainer, _: trainer.callback_metrics["val_loss"])(recipe)
+
+    assert_same_training(train(llama3_70b_perf, validate, step_timeout_s=60), everything)
 
 
 def test_without_our_correction_deferral_trains_wrongly(plain_pipeline, monkeypatch):

@@ -87,7 +87,9 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
 def test_a_benchmark_neither_resumes_nor_saves(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "a-secret")
     saving(tmp_path, num_gpus_per_node=1, max_steps=2)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    before = {
+        path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".txt"
+    }  # NeMo's logs stay open
     assert not any(b"a-secret" in content for content in before.values())
 
     assert len(train(llama3_70b_perf, dir=tmp_path, num_gpus_per_node=1, max_steps=3).losses) == 3

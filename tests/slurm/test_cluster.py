@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,19 +16,11 @@ from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.node.handoff import NODE_VARIABLE, Node
 from nemo_overlap.recipes import llama3_70b_perf
 from tests.support.commands import BIN, ROOT, command
+from tests.support.ssh import sshd
 
 pytestmark = pytest.mark.usefixtures("nemorun_home")
 
 AWKWARD = "a b 'c' \"d\" $HOME $$ ${x} $(touch ran) `touch ran`; touch ran\ntouch ran #"
-WORKSPACE = """
-import nemo_run as run
-
-@run.cli.factory
-def cluster() -> run.Config[run.SlurmExecutor]:
-    return run.Config(
-        run.SlurmExecutor, account="test", nodes=8, ntasks_per_node=8, gpus_per_node=8, launcher="torchrun"
-    )
-"""
 
 
 class Job:
@@ -78,7 +72,7 @@ def job(cluster, tmp_path_factory):
     job = Job(cluster, tmp_path_factory.mktemp("job"))
     project = job.folder / "project"
     project.mkdir()
-    (project / "workspace.py").write_text(WORKSPACE)
+    shutil.copy(ROOT / "examples/workspace.py", project)
     for git in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
         subprocess.run(["git", *git.split()], cwd=project, check=True)
     cluster.install(everywhere="h100")
@@ -194,3 +188,20 @@ def test_a_rehearsal_trains_across_two_nodes(cluster, tmp_path, monkeypatch):
     assert len(losses) == 8
     assert losses[-1] < losses[0] - 1
     assert "plugin-missing" not in log
+
+
+def test_the_example_submits_from_a_laptop(cluster, tmp_path, monkeypatch):
+    job = Job(cluster, tmp_path)
+    cluster.install(everywhere="b200")
+    with sshd(tmp_path, job.env) as login:
+        monkeypatch.setenv("PATH", f"{tmp_path}/client:{os.environ['PATH']}")
+        options = [f"--{name}={value}" for name, value in login.items()]
+        monkeypatch.setattr(
+            sys, "argv", ["example", "--account=test", "--nodes=4", f"--job-dir={tmp_path}/remote", *options]
+        )
+        with pytest.raises(SystemExit) as ended:
+            runpy.run_path(str(ROOT / "examples/slurm_experiment.py"), run_name="__main__")
+
+    assert not ended.value.code
+    assert [task["env"]["CUDA_DEVICE_MAX_CONNECTIONS"] for task in job.tasks] == ["32"] * 32
+    assert job.tasks[0]["env"]["PYTHONPATH"].startswith(f"{tmp_path}/remote/")

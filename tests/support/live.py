@@ -1,5 +1,6 @@
 """A real trainer and model as they are when `Callback.setup` runs, on a node that has only been described."""
 
+import dataclasses
 import sys
 import types
 
@@ -11,6 +12,11 @@ from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
 
 from nemo_overlap.node.probe import Probe
 from tests.support.driver import ANSWERS
+
+
+@dataclasses.dataclass
+class SmallGPT(llm.GPTConfig):
+    """Once GPTConfig itself has been built in a process, NeMo stops recording the arguments of its subclasses."""
 
 
 def be_on(gpu, monkeypatch, apex=True):
@@ -25,7 +31,7 @@ def trainer_and_model(
     callback, tp=1, pp=1, vp=None, cp=1, dp=1, sp=None, precision=None, ddp=None, data=None, **config
 ):
     shape = dict(num_layers=8, hidden_size=1024, num_attention_heads=8, ffn_hidden_size=4096, seq_length=1024)
-    model = llm.GPTModel(llm.GPTConfig(**shape | {"gradient_accumulation_fusion": True} | config))
+    model = llm.GPTModel(SmallGPT(**shape | {"gradient_accumulation_fusion": True} | config))
     strategy = nl.MegatronStrategy(
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,

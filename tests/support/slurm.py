@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 NODES = [f"n{number}" for number in range(1, 9)]
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip", "sshd", "rsync")
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 CONFIG = """\
@@ -59,7 +59,7 @@ SACCT = """echo 'JobID|JobName|State'; {squeue} -h -t all -j "$3" -o '%i|%j|%T' 
 
 def why_unavailable():
     if missing := [program for program in PROGRAMS if not shutil.which(program, path=SYSTEM_PATH)]:
-        return f"needs {', '.join(missing)} (Debian: slurmctld slurmd slurm-client munge iproute2)"
+        return f"needs {', '.join(missing)}; .ci/run names Debian's packages"
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         return "needs root, to make namespaces"
     return None
@@ -112,8 +112,10 @@ class Cluster:
         done = subprocess.run([self.home / "login" / program, *arguments], capture_output=True, text=True, env=env)
         return done.stdout.strip()
 
-    def final_state(self, job_id):
+    def final_state(self, job_id, hurry=False):
         def state():
+            if hurry:  # Slurm lets a requeued job wait
+                self.ask("scontrol", "update", f"JobId={job_id}", "StartTime=now")
             return self.ask("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%T")
 
         self._wait(lambda: state() in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), f"job {job_id}", 400)

@@ -56,7 +56,9 @@ def install(version, monkeypatch, multicast=True):
     base = types.ModuleType("transformer_engine.pytorch.module.base")
     vars(base).update({name: getattr(typing, name) for name in ("Dict", "List", "Optional", "Union")})
     vars(base).update(Enum=enum.Enum, os=sys.modules["os"], torch=torch, warnings=warnings, tex=tex, made=made)
-    vars(base).update(get_workspace=lambda: torch.empty(1), get_cublas_workspace_size_bytes=lambda: 1)
+    vars(base).update(
+        _NUM_MAX_UB_STREAMS=3, get_workspace=lambda: torch.empty(1), get_cublas_workspace_size_bytes=lambda: 1
+    )
     exec(compile(source, wheel.name, "exec"), vars(base))
 
     package = types.ModuleType("transformer_engine")

@@ -79,7 +79,7 @@ def train(factory, edit=None, **keys):
         recipe = factory(**{"rehearse": True, "max_steps": STEPS, "dir": folder} | keys)
         if edit:
             edit(recipe)
-        return _run(recipe)
+        return run_recipe(recipe)
 
 
 def on_node(recipe, monkeypatch, executor=None, plugin=None):
@@ -93,10 +93,10 @@ def on_node(recipe, monkeypatch, executor=None, plugin=None):
 
 
 def submitted(recipe, monkeypatch):
-    return _run(on_node(recipe, monkeypatch))
+    return run_recipe(on_node(recipe, monkeypatch))
 
 
-def _run(recipe):
+def run_recipe(recipe):
     os.environ.pop("NEMO_EXPM_VERSION", None)  # NeMo leaves the last run's folder name here
     with tempfile.TemporaryDirectory() as folder:
         recipe.trainer.callbacks.append(run.Config(Recorder, folder))

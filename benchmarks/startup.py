@@ -1,0 +1,62 @@
+"""How long our commands take to start, against NeMo's own dry run, alternating in one run.
+
+python -m benchmarks.startup
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
+from nemo_overlap.plan.from_keys import describe
+from nemo_overlap.plan.recipe import RECIPES
+from tests.support.driver import Driver
+
+BIN = Path(sys.executable).parent
+ROUNDS = 5
+DRY_RUN = [str(BIN / "nemo"), "llm", "pretrain", "--dryrun", "-y", "--factory"]
+COMMANDS = {
+    "stock dry run": [*DRY_RUN, "llama3_70b"],
+    "our dry run": [*DRY_RUN, "llama3_70b_perf"],
+    "list": [str(BIN / "nemo-overlap"), "list"],
+    "explain": [str(BIN / "nemo-overlap"), "explain", "llama3_70b_perf", "--gpu", "h100"],
+    "explain, with a search": [str(BIN / "nemo-overlap"), "explain", "mixtral_8x22b_perf", "--gpu", "a100"],
+    "boot stage": [sys.executable, "-m", "nemo_overlap.node.boot", "true"],
+}
+
+
+def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
+    """Seconds, and the peak memory in MB."""
+    started = time.perf_counter()
+    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{' '.join(command)} failed")
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def main() -> None:
+    import nemo_overlap.recipes  # noqa: F401 (fills RECIPES)
+
+    job = Submission((Task(*describe(RECIPES["llama3_70b_perf"], {})),)).encode()
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in COMMANDS}
+    with tempfile.TemporaryDirectory() as folder:
+        node = os.environ | Driver(folder).answer("h100") | {JOB_VARIABLE: job}
+        for _ in range(ROUNDS):
+            for name, command in COMMANDS.items():
+                samples[name].append(measure(command, node if name == "boot stage" else dict(os.environ)))
+
+    stock = statistics.median(seconds for seconds, _ in samples["stock dry run"])
+    print(f"{'':24}{'median s':>9}{'range':>14}{'MB':>6}{'x stock':>9}")
+    for name, runs in samples.items():
+        seconds, memory = zip(*runs, strict=True)
+        spread, median = f"{min(seconds):.2f}-{max(seconds):.2f}", statistics.median(seconds)
+        print(f"{name:24}{median:9.2f}{spread:>14}{max(memory):6.0f}{median / stock:9.3f}")
+
+
+if __name__ == "__main__":
+    main()

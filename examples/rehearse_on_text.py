@@ -1,0 +1,44 @@
+"""Tokenises a text file with GPT-2's tokenizer, and trains the small twin of llama3_70b_perf on it. Needs no GPU.
+
+python examples/rehearse_on_text.py docs/overlap.md --dir /tmp/rehearsal
+"""
+
+import argparse
+from pathlib import Path
+
+import nemo_run as run
+import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from transformers import AutoTokenizer
+
+from nemo_overlap.recipes import llama3_70b_perf
+
+TOKENIZER = "openai-community/gpt2"
+
+
+def tokenise(text: Path, prefix: Path) -> None:
+    """Writes Megatron's PREFIX.bin and PREFIX.idx, with each paragraph as a document."""
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    builder = IndexedDatasetBuilder(f"{prefix}.bin")
+    for paragraph in filter(str.strip, text.read_text(encoding="utf-8").split("\n\n")):
+        tokens = [*tokenizer.encode(paragraph), tokenizer.eos_token_id]
+        builder.add_document(torch.tensor(tokens), [len(tokens)])
+    builder.finalize(f"{prefix}.idx")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--dir", type=Path, required=True, help="for the tokens and the checkpoint")
+    parser.add_argument("--steps", type=int, default=20)
+    options = parser.parse_args()
+
+    prefix = options.dir / "text"
+    tokenise(options.text, prefix)
+    keys = dict(data_path=prefix, tokenizer=TOKENIZER, dir=options.dir, max_steps=options.steps)
+    run.run(llama3_70b_perf(rehearse=True, **keys), direct=True)
+
+
+if __name__ == "__main__":
+    main()

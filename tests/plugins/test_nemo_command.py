@@ -1,0 +1,79 @@
+"""`nemo llm pretrain`, in this process: each new one would spend twenty seconds on imports."""
+
+import sys
+
+import pytest
+import yaml
+from nemo_run.cli.api import create_cli
+from typer.testing import CliRunner
+
+from nemo_overlap import versions
+
+
+@pytest.fixture(scope="module")
+def nemo():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["nemo", "llm"])
+        app = create_cli()
+    return lambda *words: CliRunner().invoke(app, ["llm", "pretrain", "-y", "--factory", *map(str, words)])
+
+
+def test_a_dry_run_is_checked_and_shows_the_plan(nemo):
+    done = nemo("llama3_70b_perf(gpu=B200, Seq_Length=8k, recompute=none)", "--dryrun")
+    assert done.exit_code == 0, done.output
+    assert "the job can run. llama3_70b_perf on 8 x 8 b200, bf16: TP2 PP4 CP2 VP5 DP4" in done.output
+    assert "recompute=none  # (user)" in done.output
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["llama3_70b_perf", "trainer.strategy.tensor_model_parallel_size=3"], "[heads-by-tp]"),
+        (
+            ["llama3_70b_perf", "trainer.strategy.tensor_model_paralel_size=2"],
+            "Did you mean tensor_model_parallel_size?",
+        ),
+        (["llama3_70b_perf(micro_bach_size=2)"], "Did you mean micro_batch_size?"),
+        (["llama3_70b(num_nodes=8,performance_mode=True)", "run.plugins=perf_env"], "[deferral-not-exact]"),
+    ],
+)
+def test_a_dry_run_refuses_a_bad_job(nemo, words, said):
+    done = nemo(*words, "--dryrun")
+    assert done.exit_code == 1
+    assert said in done.output
+
+
+def test_a_stock_factory_behaves_as_before(nemo):
+    done = nemo("llama3_70b", "--dryrun", "trainer.strategy.tensor_model_parallel_size=3")
+    assert done.exit_code == 0
+    assert "heads-by-tp" not in done.output
+
+
+def test_yaml_in_and_out(nemo, tmp_path):
+    (tmp_path / "in.yaml").write_text("trainer:\n  strategy:\n    pipeline_model_parallel_size: 8\n")
+    assert "pp=8  # (user)" in nemo("llama3_70b_perf(gpu=b200)", "--dryrun", "--yaml", tmp_path / "in.yaml").output
+    assert nemo("llama3_70b_perf", "--to-yaml", tmp_path / "out.yaml", "data.seq_length=4096").exit_code == 0
+    assert yaml.safe_load((tmp_path / "out.yaml").read_text())["data"]["seq_length"] == 4096
+
+
+def test_without_a_gpu_or_an_executor_both_ways_on_are_named(nemo, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = nemo("llama3_70b_perf")
+    assert done.exit_code == 1
+    assert all(text in done.output for text in ("no GPU", "llama3_70b_perf(rehearse=True)", "run.executor=cluster"))
+
+
+def test_a_failed_job_is_not_reported_as_a_success(nemo, nemorun_home, tmp_path, monkeypatch):
+    (tmp_path / "python").write_text("#!/bin/sh\nexit 3\n")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    done = nemo("llama3_70b_perf(rehearse=True)")
+    assert done.exit_code == 1
+    assert "ended as FAILED" in done.output
+
+
+def test_an_unsupported_version_gets_one_message(monkeypatch):
+    installed = {"nemo-toolkit": "2.7.0rc0", "megatron-core": "0.16.1", "nemo-run": "0.11.1"}
+    monkeypatch.setattr(versions.metadata, "version", installed.get)
+    with pytest.raises(ValueError, match=r"^error \S+ megatron-core 0.16.1 is installed.*'megatron-core==0.15.\*'$"):
+        versions.require_supported.__wrapped__()
