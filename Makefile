@@ -15,7 +15,7 @@ test: lint
 	$(BIN)/pytest
 
 quick: .venv/installed  # the tests that need neither torch nor NeMo
-	$(BIN)/pytest -m quick tests/cli tests/node tests/plan tests/recipes
+	$(BIN)/pytest -m quick tests/cli tests/node tests/plan tests/recipes tests/report
 
 gpu:  # on a node with two GPUs, in the environment that is active, such as NVIDIA's container
 	$(PYTHON) -m pytest -m gpu tests/gpu

@@ -8,14 +8,14 @@ from nemo_overlap.recipes._factory import factory
 gpt3_5b_perf = factory(Recipe(
     "gpt3_5b_perf", "GPTModel", "GPTConfig5B",
     Model(layers=24, hidden=4096, heads=32, kv_heads=32, ffn=16384, vocab=51200, tied_embeddings=True),
-    seq_length=2048, gpus=64, global_batch_size=2048, lr=1.6e-4,
+    seq_length=2048, gpus=64, global_batch_size=2048, lr=1.6e-4, attention_dropout=0.1,
     variants=(*measured("h100", "fp8", gpus=64, batch=2048, source=NEMO_SUMMARY, micro_batch_size=4),),
 ))
 
 gpt3_20b_perf = factory(Recipe(
     "gpt3_20b_perf", "GPTModel", "GPTConfig20B",
     Model(layers=44, hidden=6144, heads=48, kv_heads=48, ffn=24576, vocab=51200, tied_embeddings=True),
-    seq_length=2048, gpus=64, global_batch_size=256, lr=1.4e-4,
+    seq_length=2048, gpus=64, global_batch_size=256, lr=1.4e-4, attention_dropout=0.1,
     variants=(*measured("h100", "fp8", gpus=64, batch=256, source=NEMO_SUMMARY, tp=2, micro_batch_size=2),),
 ))
 

@@ -70,7 +70,8 @@ def search_layouts(arguments: Namespace) -> int:
     hardware = Hardware(probed.gpu if probed else GPUS[job.gpu])
 
     plans: list[Plan] = []
-    for layout in search(job, hardware.gpu, request.layout, top=4 * top):  # the overlap settings rule some out
+    # More than asked for, since the overlap settings rule some out.
+    for layout in search(job, hardware.gpu, request.layout, top=4 * top, context_keys=request.context):
         pins = {name: value for name, value in asdict(layout).items() if name in LAYOUT_KEYS}
         plan = resolve(job, hardware, replace(request, layout=pins), advise=False)
         if plan.ok:

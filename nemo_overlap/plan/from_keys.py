@@ -45,7 +45,11 @@ def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
         restores="restore_from" in keys,
         pinned=tuple(sorted(keys)),
         **only(keys, ("memory_check", "deterministic", "startup_timeout_s")),
-        knobs=Knobs(moe_pad_expert_input_to_capacity=keys.get("token_dropping"), use_sharp=keys.get("sharp")),
+        knobs=Knobs(
+            attention_dropout=recipe.attention_dropout,
+            moe_pad_expert_input_to_capacity=keys.get("token_dropping"),
+            use_sharp=keys.get("sharp"),
+        ),
     ).on_nodes(num_nodes)
     return _small_twin(job, request, keys) if keys.get("rehearse") else (job, request)
 
@@ -99,6 +103,7 @@ def _small_twin(job: Job, request: Request, keys: Mapping[str, Any]) -> tuple[Jo
         grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", "precision" not in keys),
         variants=(),
         deferral_limit=job.deferral_limit and 3,  # under the micro-batch count, so that both paths run
+        knobs=replace(job.knobs, attention_dropout=0.0),
         te_layers=False,
         rehearsal=True,
     ), replace(request, layout=layout)

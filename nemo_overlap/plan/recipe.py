@@ -22,6 +22,7 @@ class Recipe:
     lr: float
     variants: tuple[Variant, ...]
     deferral_limit: int | None = None
+    attention_dropout: float = 0.0  # as NeMo's config has it
 
     @property
     def published_on(self) -> list[str]:

@@ -14,6 +14,7 @@ from nemo_overlap.plan.job import Job, Variant
 from nemo_overlap.plan.layout import Layout, make_layout
 from nemo_overlap.plan.layout_rules import is_valid, layout_errors
 from nemo_overlap.plan.ledger import YOURS, Ledger
+from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.search import fit_to_memory, search
 
 _PARALLELISM = ("tp", "pp", "vp", "cp", "ep", "etp", "fsdp")
@@ -35,7 +36,7 @@ def choose_layout(job: Job, gpu: Gpu, ledger: Ledger) -> Choice:
     pins = ledger.request.layout
     if job.variants:
         needs = {"fsdp": False} if job.restores and "fsdp" not in pins else {}
-        choice = _choose(job, gpu, needs | pins, expands_segments(ledger.request.env))
+        choice = _choose(job, gpu, replace(ledger.request, layout=needs | pins))
         choice.exceptions.update(dict.fromkeys(needs, "NeMo cannot load restore_from's checkpoint under FSDP."))
     else:
         reason = "The rehearsal's small twin has it." if job.rehearsal else "The recipe has it."
@@ -55,12 +56,13 @@ def choose_layout(job: Job, gpu: Gpu, ledger: Ledger) -> Choice:
     return choice
 
 
-def _choose(job: Job, gpu: Gpu, pins: dict[str, Any], expandable: bool) -> Choice:
+def _choose(job: Job, gpu: Gpu, request: Request) -> Choice:
+    pins, expandable = request.layout, expands_segments(request.env)
     nearest = list(_nearest_variants(job, gpu))
     adapted = next(filter(None, (_adapt(job, gpu, variant, pins, expandable) for variant in nearest)), None)
     if adapted and (_scales_as_measured(job, adapted[0]) or gpu.bf16_tflops is None):
         return adapted[1]
-    best = next(iter(search(job, gpu, pins, top=1)), None)
+    best = next(iter(search(job, gpu, pins, top=1, context_keys=request.context)), None)
     if adapted and (best is None or _step_s(job, gpu, adapted[1].layout) < _CLEAR_GAIN * _step_s(job, gpu, best)):
         return adapted[1]
     if best:

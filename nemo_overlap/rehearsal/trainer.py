@@ -44,6 +44,7 @@ class RehearsalTrainer(nl.Trainer):
 
     def _fit_as_rank(self, fit: Callable[[], None]) -> None:
         stand_in.install()
+        self.strategy.timers = None  # NeMo's progress line would gather them on rank 0 alone, which hangs gloo
         logging.setLevel(logging.WARNING if self.is_global_zero else logging.ERROR)  # or the loss is buried
         fit()
         dist.barrier()  # a rank that leaves early breaks the others' last exchanges

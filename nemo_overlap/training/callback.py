@@ -132,6 +132,11 @@ class CommOverlapCallback(Callback):
         if self.plan and trainer.is_global_zero:
             record_run(self.plan, live_plan.live_parts(trainer, pl_module), (self._recipe or {}).get("keys", {}))
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        # The last step's weights are gathered only by a next forward pass, which a later stage would not wait for.
+        if self.plan and self.plan.settings["overlap_param_gather"]:
+            trainer.strategy.megatron_parallel.force_param_sync()
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
 

@@ -26,6 +26,10 @@ class Timeouts(Callback):
         if prefix := os.environ.get(DUMP_FILE):
             with contextlib.suppress(OSError):  # training matters more than its evidence
                 Path(prefix).parent.mkdir(parents=True, exist_ok=True)
+        # NeMo's progress line gathers Megatron's timers on rank 0 alone, even if there are none. NCCL skips that
+        # empty collective, but the flight recorder would count it, and blame the wrong call.
+        if getattr(trainer.strategy.timers, "_log_level", None) == 0:
+            trainer.strategy.timers = None
         self._relax()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:

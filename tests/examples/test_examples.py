@@ -15,6 +15,7 @@ from nemo_overlap.rehearsal import stand_in
 from nemo_overlap.rehearsal.data import CountingData
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer, _run_forked
+from nemo_overlap.training.seeding import Seeded
 from tests.support.commands import ROOT
 from tests.support.live import SmallGPT
 from tests.support.training import run_recipe, submitted, train
@@ -53,8 +54,13 @@ def test_lightning_script(monkeypatch, capfd):
         GPTConfig=partial(SmallGPT, **on_cpu), GPTModel=llm.GPTModel, MockDataModule=CountingData
     )
     monkeypatch.setattr(nl, "MegatronStrategy", partial(nl.MegatronStrategy, process_group_backend="gloo"))
-    monkeypatch.setattr(nl, "Trainer", lambda **arguments: RehearsalTrainer(**arguments | {"accelerator": "cpu"}))
-    monkeypatch.setattr("nemo.lightning.megatron_init.torch.cuda.device_count", lambda: 1)  # or NeMo seeds no tracker
+    monkeypatch.setattr(
+        nl,
+        "Trainer",
+        lambda **arguments: RehearsalTrainer(
+            **arguments | {"accelerator": "cpu", "callbacks": [*arguments["callbacks"], Seeded(1)]}
+        ),
+    )
     main(hidden=64, tokens=32)
     said = "".join(capfd.readouterr())
     assert "iteration 9/9" in said

@@ -100,7 +100,6 @@ def test_a_trained_model_is_validated_on_the_next_stages_groups(tmp_path, monkey
 
     monkeypatch.setattr(nl.Trainer, "fit", fit_then_validate)
     train(llama3_70b_perf, max_steps=STEPS, num_gpus_per_node=1)
-    # With the gather overlapped, NeMo ends `fit` before the last update reaches the other ranks, at any CP.
-    train(llama3_70b_perf, max_steps=STEPS, cp=4, ulysses=2, cp_send_recv_overlap=True, overlap_param_gather=False)
+    train(llama3_70b_perf, max_steps=STEPS, cp=4, ulysses=2, cp_send_recv_overlap=True)
     whole, spread = (float((tmp_path / ranks).read_text()) for ranks in "14")
     assert spread == pytest.approx(whole, rel=1e-5)
