@@ -24,6 +24,13 @@ def nemorun_home(tmp_path, monkeypatch):
         yield tmp_path / "home"
 
 
+@pytest.fixture
+def output(capfd, monkeypatch):
+    """Returns what has been printed, by forked ranks too. NeMo's logger holds on to streams that pytest cannot see."""
+    monkeypatch.setattr("nemo.utils.logging.warning", lambda message, *_, **__: print(message, flush=True))
+    return lambda: "".join(capfd.readouterr())
+
+
 @pytest.fixture(scope="session")
 def driver(tmp_path_factory):
     return Driver(tmp_path_factory.mktemp("driver"))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import fiddle as fdl
+import torch.distributed as dist
 
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.plan.recipe import Recipe
@@ -12,8 +13,11 @@ def build_index(recipe: Recipe, keys: dict[str, Any]) -> str:
     """Returns the folder that holds them."""
     graph = build_recipe(recipe, keys)
     trainer = graph.trainer
-    fdl.build(graph.data).build(
-        trainer.max_steps, trainer.val_check_interval, trainer.limit_val_batches, trainer.limit_test_batches
-    )
+    data = fdl.build(graph.data)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # a blend asks for its rank
+    try:
+        data.build(trainer.max_steps, trainer.val_check_interval, trainer.limit_val_batches, trainer.limit_test_batches)
+    finally:
+        dist.destroy_process_group()
     folder: str = graph.data.index_mapping_dir
     return folder

@@ -49,6 +49,12 @@ class SaveBeforeStop(Callback):
         if cause.item() and trainer.global_step != trainer.max_steps and trainer.checkpoint_callback:
             self._save_and_stop(trainer, "its time is nearly up" if cause.item() == _OUT_OF_TIME else "it got SIGTERM")
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """If the last step is one that validates, NeMo takes it for saved, though a save by the clock is not."""
+        saver = trainer.checkpoint_callback
+        if saver and self._step_started and saver._last_global_step_saved != trainer.global_step:
+            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _shield_children(False)
         if self._old_handler is not None:

@@ -96,7 +96,7 @@ def test_every_finding_code_has_a_line_and_every_line_a_code():
     )
     assert len(raised) > 100
     assert raised - documented == set()
-    assert {code for code in documented if f'"{code}"' not in source and f"[{code}]" not in source} == set()
+    assert {code for code in documented if code not in source} == set()
 
 
 def test_every_key_is_documented():

@@ -140,9 +140,9 @@ def test_the_caller_is_not_patched(everything):
     assert torch.cuda.Stream.__module__.startswith("torch")
 
 
-def test_a_script_that_forgets_the_plugin_is_told(capfd):
+def test_a_script_that_forgets_the_plugin_is_told(output):
     train(llama3_70b_perf, num_gpus_per_node=1, max_steps=1)
-    assert "plugins=[PerfEnvPlugin()]" in "".join(capfd.readouterr())
+    assert "plugins=[PerfEnvPlugin()]" in output()
 
 
 def test_a_failing_rank_ends_the_others():

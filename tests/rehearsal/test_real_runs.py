@@ -97,13 +97,13 @@ def test_a_benchmark_neither_resumes_nor_saves(tmp_path, monkeypatch):
     assert len(list(tmp_path.rglob("checkpoints"))) == 1
 
 
-def test_a_full_folder_does_not_stop_training(monkeypatch, capfd):
+def test_a_full_folder_does_not_stop_training(monkeypatch, output):
     def full(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", full)
     assert len(train(llama3_70b_perf, num_gpus_per_node=1, max_steps=2).losses) == 2
-    assert "record-not-written" in "".join(capfd.readouterr())
+    assert "record-not-written" in output()
 
 
 def test_a_stopped_rank_ends_the_others_and_leaves_evidence(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ def test_a_job_saves_and_is_requeued_until_it_is_done(cluster, nemorun_home, tmp
         experiment.add(recipe, name="test", plugins=[PerfEnvPlugin()])
         experiment.run(detach=True)
 
-    state = cluster.final_state(cluster.last_job(), hurry=True)
+    state = cluster.final_state(cluster.last_job())
 
     logs = [log.read_text() for log in sorted(nemorun_home.rglob("log-*.out"))]
     assert state == "COMPLETED", logs

@@ -18,7 +18,7 @@ CONFIG = """\
 ClusterName=test
 SlurmctldHost=cluster(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={home}/munge.sock,cred_expire=10
+AuthInfo=socket={home}/munge.sock,cred_expire=8
 StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool-%n
 SlurmctldPidFile={home}/slurmctld.pid
@@ -112,10 +112,8 @@ class Cluster:
         done = subprocess.run([self.home / "login" / program, *arguments], capture_output=True, text=True, env=env)
         return done.stdout.strip()
 
-    def final_state(self, job_id, hurry=False):
+    def final_state(self, job_id):
         def state():
-            if hurry:  # Slurm lets a requeued job wait
-                self.ask("scontrol", "update", f"JobId={job_id}", "StartTime=now")
             return self.ask("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%T")
 
         self._wait(lambda: state() in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), f"job {job_id}", 400)
