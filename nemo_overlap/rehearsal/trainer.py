@@ -38,6 +38,7 @@ class RehearsalTrainer(nl.Trainer):
         os.register_at_fork(after_in_child=_end_with_parent)  # its checkpoint writers, too
         loopback = socket.if_indextoname(1)
         os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0", GLOO_SOCKET_IFNAME=loopback)
+        os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning asks for more, and waits for a pool that the fork lost
         self.strategy.set_world_ranks()
         self.strategy.store = dist.FileStore(str(folder / "store"), self.num_devices)  # a file opens no port
         train()

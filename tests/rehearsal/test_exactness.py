@@ -140,6 +140,11 @@ def test_the_caller_is_not_patched(everything):
     assert torch.cuda.Stream.__module__.startswith("torch")
 
 
+def test_a_forked_rank_keeps_to_one_thread(one_rank):
+    """With more, it hangs if the caller has ever used torch's thread pool."""
+    assert one_rank.ranks[0]["threads"] == 1
+
+
 def test_a_script_that_forgets_the_plugin_is_told(output):
     train(llama3_70b_perf, num_gpus_per_node=1, max_steps=1)
     assert "plugins=[PerfEnvPlugin()]" in output()

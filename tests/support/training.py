@@ -44,6 +44,7 @@ class Recorder(Callback):
         chunks = list(trainer.strategy.megatron_parallel)
         self.seen |= {
             "issued": stand_in.issued,
+            "threads": torch.get_num_threads(),
             "buckets": [len(chunk.module.bucket_groups) for chunk in chunks],
             "chunks_overlap_p2p": [chunk.config.overlap_p2p_comm for chunk in chunks],
             "saved_model_arguments": sorted(model.__io__.config.__arguments__),
