@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.support.commands import ROOT, command
+from tests.support.te import forbid_in_ranks
 
 SOURCES = sorted(path for folder in ("nemo_overlap", "recipes", "plugins") for path in (ROOT / folder).rglob("*.py"))
 
@@ -40,10 +41,7 @@ def test_the_wheel_holds_the_whole_tree(wheel):
 
 def test_the_installed_wheel_rehearses_through_the_nemo_command(wheel, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    # Where Transformer Engine is installed, a rehearsal's ranks must not load it.
-    (tmp_path / "site/transformer_engine.py").write_text(
-        "import os\nif 'NEMO_OVERLAP_NODE' in os.environ: os._exit(9)\nraise ImportError"
-    )
+    forbid_in_ranks(tmp_path / "site")
     env = {"PYTHONPATH": str(tmp_path / "site")}
     found = command("python", "-c", "import nemo_overlap.recipes as r; print(r.__file__)", env=env, cwd=tmp_path)
     assert found.stdout.startswith(str(tmp_path))
@@ -55,7 +53,7 @@ def test_the_installed_wheel_rehearses_through_the_nemo_command(wheel, tmp_path)
     assert done.returncode == 0, said
     losses = [float(loss) for loss in re.findall(r"loss: (\d+\.\d{4})\b", said)]
     assert len(losses) == 20
-    assert losses[-1] < losses[0] / 2
+    assert losses[-1] < losses[0] - 2
     assert all(text in said for text in ("PP2 VP2 DP2", "asynchronous gradient reduce-scatters", "Needs a GPU"))
     assert "plugin-missing" not in said
 

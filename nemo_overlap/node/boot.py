@@ -14,6 +14,7 @@ from nemo_overlap.node.agreement import Vote, sign_roster
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission, Task
 from nemo_overlap.node.probe import node_name, probe
 from nemo_overlap.node.run_record import has_checkpoint, read_kept
+from nemo_overlap.node.site import sitecustomize
 from nemo_overlap.plan.environment import MANAGED, script_environment
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
 
@@ -39,7 +40,7 @@ def _torch_version() -> tuple[int, int] | None:
     return (int(version[1]), int(version[2])) if version else None
 
 
-def boot(task: Task, roster: Path | None = None) -> Node:
+def boot(task: Task, roster: Path | None = None) -> None:
     """Prepares this process's environment for `task`. Raises JobError if the task cannot run here."""
     node = look_around(task)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
@@ -54,11 +55,22 @@ def boot(task: Task, roster: Path | None = None) -> Node:
     raise_errors(findings)
     os.environ.update(env)
     os.environ[NODE_VARIABLE] = node.encode()
+    if task.job and task.job.rehearsal:
+        _hide_cuda()
 
     lines = [f"{node_name()}: {title}; {' '.join(f'{name}={value}' for name, value in env.items())}"]
     lines += [str(finding) for finding in findings if first or finding.code == "node-differs"]
     say("\n".join(lines))
-    return node
+
+
+def _hide_cuda() -> None:
+    """Where it finds a GPU, Transformer Engine or Apex, Megatron chooses their kernels as it is imported."""
+    os.environ.update({"CUDA_VISIBLE_DEVICES": "", sitecustomize.HIDDEN_VARIABLE: "transformer_engine apex"})
+    _put_on_python_path(str(Path(sitecustomize.__file__).parent))
+
+
+def _put_on_python_path(folder: str | None) -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
 
 def submitted_task(command: Sequence[str]) -> Task:
@@ -106,7 +118,7 @@ def main(shipped_to: str | None = None) -> NoReturn:
     step = ".".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
     try:
         boot(submitted_task(command), Path(shipped_to, "roster", step) if shipped_to else None)
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shipped_to, os.environ.get("PYTHONPATH")]))
+        _put_on_python_path(shipped_to)
         replace_process(command)
     except JobError as problem:
         say(f"{node_name()} cannot start the job.\n{problem}")

@@ -7,6 +7,7 @@ import nemo_run as run
 import pytest
 from nemo.collections import llm
 from nemo.lightning.run import plugins as stock
+from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import JobError, PerfEnvPlugin
 from nemo_overlap.node.boot import submitted_task
@@ -81,11 +82,12 @@ def test_the_batch_script_with_a_container_and_torchrun(nemorun_home):
 def test_beside_nemos_other_plugins(nemorun_home, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "a-secret")
     wandb = stock.WandbPlugin(name="test", logger_fn=wandb_logger)
-    plugins = [stock.PreemptionPlugin(), PerfEnvPlugin(), stock.NsysPlugin(start_step=1, end_step=2), wandb]
+    # NeMo's W&B plugin cannot dump the signal that its preemption plugin adds, so that one goes last.
+    plugins = [stock.NsysPlugin(start_step=1, end_step=2), PerfEnvPlugin(), wandb, stock.PreemptionPlugin()]
     script = batch_script(llama3_70b_perf(), slurm(), nemorun_home, plugins)
     assert "overlap_boot nsys profile" in script
     assert "#SBATCH --signal=15@60" in script
-    saved = next(nemorun_home.rglob("test_config.yaml")).read_text()
+    saved = repr(ZlibJSONSerializer().deserialize(next(nemorun_home.rglob("test_fn_or_script")).read_text()))
     assert all(name in saved for name in ("PreemptionCallback", "NsysCallback", "WandbLogger", "CommOverlapCallback"))
 
 

@@ -17,6 +17,7 @@ from nemo_overlap.node.handoff import NODE_VARIABLE, Node
 from nemo_overlap.recipes import llama3_70b_perf
 from tests.support.commands import BIN, ROOT, command
 from tests.support.ssh import sshd
+from tests.support.te import forbid_in_ranks
 
 pytestmark = pytest.mark.usefixtures("nemorun_home")
 
@@ -178,8 +179,9 @@ def test_a_group_of_scripts_boots_and_vboost_is_undone(cluster, tmp_path, monkey
 def test_a_rehearsal_trains_across_two_nodes(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}:{cluster.login_path}:{os.environ['PATH']}")
     recipe = llama3_70b_perf(rehearse=True, max_steps=8)
+    forbid_in_ranks(tmp_path)
 
-    state = submit(recipe, cluster, nodes=2, ntasks_per_node=2)
+    state = submit(recipe, cluster, nodes=2, ntasks_per_node=2, env_vars={"PYTHONPATH": str(tmp_path)})
 
     log = next(tmp_path.rglob("log-*.out")).read_text()
     assert state == "COMPLETED", log

@@ -70,3 +70,9 @@ def install(version, monkeypatch, multicast=True):
 
 def _is_constant(node):
     return isinstance(node, ast.Assign) and not any(isinstance(part, ast.Name) for part in ast.walk(node.value))
+
+
+def forbid_in_ranks(folder):
+    """With `folder` on PYTHONPATH, a process that has booted dies if it imports Transformer Engine."""
+    source = "import os\nif 'NEMO_OVERLAP_NODE' in os.environ: os._exit(9)\nraise ModuleNotFoundError"
+    (folder / "transformer_engine.py").write_text(source)
