@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ class Timeouts(Callback):
         prefix, dump = os.environ.get(DUMP_FILE), getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
         if prefix and dump and dist.is_initialized() and dist.get_backend() == "gloo":
             with contextlib.suppress(OSError):
-                Path(f"{prefix}{dist.get_rank()}").write_bytes(dump())
+                Path(f"{prefix}{dist.get_rank()}").write_bytes(_with_groups(dump()))
 
     def _relax(self) -> None:
         self._set(max(self._startup_s, self._step_s or 0))
@@ -64,3 +65,14 @@ class Timeouts(Callback):
         # Megatron makes its groups with a timeout of its own, and torch has no public way to list or change them.
         for group in list(dist.distributed_c10d._world.pg_map):
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def _with_groups(dump: bytes) -> bytes:
+    """gloo does not record who is in each group, and torch's analyser fails without that."""
+    groups = {
+        group.group_name: dict(
+            name=group.group_name, desc=group.group_desc, ranks=str(dist.get_process_group_ranks(group))
+        )
+        for group in dist.distributed_c10d._world.pg_map
+    }
+    return pickle.dumps(pickle.loads(dump) | {"pg_config": groups})

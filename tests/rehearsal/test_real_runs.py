@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import signal
 import subprocess
 import time
@@ -13,6 +12,7 @@ import pytest
 from nemo_overlap.node.run_record import FILE_NAME
 from nemo_overlap.recipes import llama3_70b_perf, mixtral_8x7b_perf
 from nemo_overlap.training import requeue
+from tests.support.commands import command
 from tests.support.training import STEPS, adding, submitted, train
 
 FAILED = "of the rehearsal ended with status"
@@ -121,7 +121,9 @@ def test_a_stopped_rank_ends_the_others_and_leaves_evidence(tmp_path, monkeypatc
     with pytest.raises(RuntimeError, match=f"Rank 0 {FAILED} 1"):
         saving(tmp_path, edit, num_gpus_per_node=2, pp=1, step_timeout_s=3)
     assert list(tmp_path.rglob("step=1-last"))  # it got past the slow start and the slow save
-    assert pickle.loads((tmp_path / "dumps/rank_0").read_bytes())["entries"]
+    analysed = command("torchfrtrace", tmp_path / "dumps", "--prefix", "rank_", "--allow-incomplete-ranks")
+    assert analysed.returncode == 0, analysed.stderr
+    assert "missed FR dumps from ranks ({1})" in analysed.stderr
 
 
 def test_a_seed_repeats_a_run_to_the_bit_and_another_does_not(unbroken):
