@@ -26,9 +26,17 @@ _ORIGIN_STYLES = {"published": "green", "derived": "cyan", "estimated": "yellow"
 _BAR_WIDTH = 50
 
 
-def _console() -> Console:
+def console() -> Console:
     # Users' text stays text, and a pipe gets lines that are wide enough to grep.
-    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 140)
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+
+
+def print_table(table: Table) -> None:
+    """Without the spaces that rich pads each line with."""
+    out = console()
+    with out.capture() as captured:
+        out.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> Table:
@@ -41,7 +49,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | N
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
-    out = _console()
+    out = console()
     for finding in findings:
         label = Text(f"{finding.level} [{finding.code}]", _LEVEL_STYLES[finding.level])
         out.print(Text.assemble(label, f" {finding.message}"), soft_wrap=True)
@@ -60,7 +68,8 @@ def print_recipes(recipes: Iterable[Recipe]) -> None:
         )
         for r in recipes
     ]
-    _console().print(_table(headers, rows), f"\nKnown GPUs: {', '.join(GPUS)}")
+    print_table(_table(headers, rows))
+    console().print(f"\nKnown GPUs: {', '.join(GPUS)}")
 
 
 def print_probe(node: Probe) -> None:
@@ -72,7 +81,7 @@ def print_probe(node: Probe) -> None:
         "NVLink fabric": node.fabric or "none between nodes",
         "active NICs": ", ".join(f"{nic} {rate:g} Gb/s" for nic, rate in node.nics.items()) or "none seen",
     }
-    _console().print(_table(("this node", ""), rows.items()))
+    print_table(_table(("this node", ""), rows.items()))
 
 
 def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None:
@@ -89,22 +98,22 @@ def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None
             speed = (f"{estimate['tokens_per_s_per_gpu']:,.0f}", f"{estimate['mfu']:.0%}", f"{exposed:.1%}")
         return described, str(layout.micro_batch_size), *speed, f"{estimate['peak_memory_gib']:.0f} GiB"
 
-    out = _console()
+    out = console()
     headers = ("#", "layout", "micro-batch", "tokens/s/GPU", "MFU", "exposed comm.", "memory")
     title = "Estimates (from a model, not measurements), fastest first"
-    out.print(_table(headers, ((rank, *row(plan)) for rank, plan in enumerate(plans, 1)), title))
+    print_table(_table(headers, ((rank, *row(plan)) for rank, plan in enumerate(plans, 1)), title))
     out.print()
     for rank, line in enumerate(launch_lines, 1):
         out.print(f"{rank:>3}  {line}", soft_wrap=True)
 
 
 def print_plan(plan: Plan) -> None:
-    out = _console()
+    out = console()
     out.print(Text(plan.title, "bold"))
     for section, values in plan.sections().items():
         if rows := _rows(plan, values):
             out.print()
-            out.print(_table(("setting", "value", "origin", "why"), rows, _SECTIONS[section]))
+            print_table(_table(("setting", "value", "origin", "why"), rows, _SECTIONS[section]))
     out.print()
     if plan.estimate["peak_memory_gib"] is not None:
         _print_estimate(plan.estimate, out)
@@ -135,8 +144,8 @@ def _print_estimate(estimate: dict[str, Any], out: Console) -> None:
         return
     out.print(
         f" {estimate['tokens_per_s_per_gpu']:,.0f} tokens/s a GPU, {step:.2f} s a step, MFU {estimate['mfu']:.0%}"
-        f" (error on published runs: {estimate['median_error']:.0%} at the median,"
-        f" {estimate['p90_error']:.0%} at the 90th percentile)"
+        f" (error on published runs: {estimate['median_error']:.1%} at the median,"
+        f" {estimate['p90_error']:.1%} at the 90th percentile)"
     )
     for name, seconds in estimate["step_parts_s"].items():
         if (share := seconds / step) >= 0.0005:

@@ -57,14 +57,13 @@ def _write_page(found: "Report", path: Path) -> None:
 
 
 def _print(found: "Report") -> None:
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    from nemo_overlap.cli.render import print_findings
+    from nemo_overlap.cli.render import console, print_findings, print_table
     from nemo_overlap.report.tables import headline, printable, tables
 
-    out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 140)
+    out = console()
     for table in tables(found):
         grid = Table(box=None, header_style="dim")
         for index, header in enumerate(table.headers):
@@ -72,7 +71,7 @@ def _print(found: "Report") -> None:
         for row in table.rows:
             grid.add_row(*(Text(printable(cell)) for cell in row))
         out.print(Text(printable(table.title), "bold"), soft_wrap=True)
-        out.print(grid)
+        print_table(grid)
         out.print()
     if summary := headline(found):
         out.print(summary, soft_wrap=True)

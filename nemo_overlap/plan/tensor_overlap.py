@@ -17,7 +17,11 @@ _KERNEL_SIZES = (2, 4, 8, 16, 32)
 def decide_tensor_overlap(job: Job, hardware: Hardware, layout: Layout, ledger: Ledger) -> None:
     asked = ledger.request.settings
     obstacle = next(_obstacles(job, hardware, layout, ledger), None)
-    on = ledger.switch("tp_comm_overlap", obstacle, *_default(job, layout, ledger))
+    wanted, reason = _default(job, layout, ledger)
+    on = ledger.switch("tp_comm_overlap", obstacle, wanted, reason)
+    # Nobody asked, but the user would expect it. Without NVLink there is nothing that they could change.
+    if obstacle and obstacle.harmful and wanted and "tp_comm_overlap" not in asked and hardware.gpu.nvlink_gb_per_s:
+        ledger.findings.append(warning(obstacle.code, f"TP overlap stays off, which costs speed. {obstacle.why}"))
 
     backend = asked.get("tp_comm_bootstrap_backend")
     never_unset = "Left unset, TE would prefer MPI whenever torch has it, however the job was launched."

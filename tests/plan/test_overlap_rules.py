@@ -58,7 +58,9 @@ def test_the_main_job():
 def test_tp_overlap_that_cannot_run_is_off_and_a_request_for_it_is_answered(code, job):
     unasked, asked = plan_of(**job), plan_of(tp_comm_overlap=True, **job)
     assert not unasked.settings["tp_comm_overlap"]
-    assert code not in codes(unasked)
+    never_expected = code.startswith(("tp-overlap-needs", "tp-overlap-latent")) or job.get("gpu") == "h100-pcie"
+    assert (code in codes(unasked, "warning")) != never_expected
+    assert code not in codes(plan_of(tp_comm_overlap=False, **job))
     assert not asked.settings["tp_comm_overlap"]
     assert asked.settings["tp_comm_overlap_cfg"] is None
     assert code in codes(asked, "warning")
