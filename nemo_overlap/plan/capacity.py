@@ -1,5 +1,6 @@
 """Whether a job fits in its GPUs' memory, and what would if it does not."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -48,6 +49,8 @@ def what_would_work(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> str:
     """A way out: the nearest node counts on which `pins` work, or else a layout without them."""
     if not pins and (best := search(job, gpu, {}, top=1)):
         return f"This would fit: {' '.join(f'{key}={value}' for key, value in launch_keys(best[0]).items())}."
+    if pins and not _some_size_allows(job, gpu, pins):
+        return what_would_work(job, gpu, {})
     near = range(max(1, job.num_nodes - 4), job.num_nodes + 5)
     far = (2**power for power in range(13))
     counts = sorted({*near, *far} - {job.num_nodes}, key=lambda count: (abs(count - job.num_nodes), count))
@@ -60,6 +63,14 @@ def what_would_work(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> str:
     if working:
         return f"Node counts that work: {', '.join(map(str, sorted(working)))}."
     return what_would_work(job, gpu, {}) if pins else "No node count helps: change seq_length or global_batch_size."
+
+
+def _some_size_allows(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> bool:
+    """One search in place of twenty: on ample GPUs, whose count and batch divide by whatever is pinned."""
+    ample = job.on_nodes(4096 * math.prod(pins.get(name, 1) for name in ("tp", "pp", "cp", "ep", "etp")))
+    return bool(
+        search(replace(ample, global_batch_size=ample.gpus * pins.get("micro_batch_size", 1)), gpu, pins, top=1)
+    )
 
 
 def launch_keys(layout: Layout) -> dict[str, Any]:
