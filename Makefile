@@ -5,14 +5,14 @@ BIN := .venv/bin
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 rehearse: .venv/installed  # trains the small twin of llama3_70b_perf on CPU ranks
 	$(BIN)/nemo llm pretrain --factory "llama3_70b_perf(rehearse=True)" -y
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 quick: .venv/installed  # the tests that need neither torch nor NeMo
 	$(BIN)/pytest -m quick tests/cli tests/node tests/plan tests/recipes tests/report

@@ -6,6 +6,15 @@ import pytest
 from nemo_overlap.plan.environment import MANAGED
 from tests.support.driver import Driver
 
+# One worker takes these in turn: they keep several ranks busy, and some have timeouts. The other takes the rest.
+MANY_RANKS = ("tests/examples", "tests/rehearsal", "tests/slurm", "tests/training/test_context_attention.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ranks" if item.nodeid.startswith(MANY_RANKS) else "rest"))
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
