@@ -66,11 +66,11 @@ def what_would_work(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> str:
 
 
 def _some_size_allows(job: Job, gpu: Gpu, pins: Mapping[str, Any]) -> bool:
-    """One search in place of twenty: on ample GPUs, whose count and batch divide by whatever is pinned."""
-    ample = job.on_nodes(4096 * math.prod(pins.get(name, 1) for name in ("tp", "pp", "cp", "ep", "etp")))
-    return bool(
-        search(replace(ample, global_batch_size=ample.gpus * pins.get("micro_batch_size", 1)), gpu, pins, top=1)
-    )
+    """One search in place of twenty: on ample GPUs, whose count and batch divide by whatever the pins need."""
+    sizes = math.prod(pins.get(name, 1) for name in ("tp", "pp", "cp", "ep", "etp"))
+    ample = job.on_nodes(4096 * sizes * (job.model.layers if "vp" in pins else 1))  # VP 16 of 80 layers needs PP 5
+    ample = replace(ample, global_batch_size=ample.gpus * pins.get("micro_batch_size", 1))
+    return bool(search(ample, gpu, pins, top=1))
 
 
 def launch_keys(layout: Layout) -> dict[str, Any]:

@@ -117,3 +117,7 @@ def test_golden_plans(name):
     if os.environ.get("REWRITE_GOLDEN"):
         path.write_text(golden_text(name))
     assert golden_text(name) == path.read_text()
+
+
+def test_a_pinned_vp_is_told_the_node_counts_that_its_pp_needs():
+    assert "Node counts that work: 5, 10." in message(plan_of(vp=16), "no-layout")
