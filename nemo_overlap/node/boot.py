@@ -109,6 +109,12 @@ def node_for(digest: str) -> Node | None:
         node = look_around(task, in_time=False)  # an executor without a boot stage: late for variables, not layouts
         os.environ[NODE_VARIABLE] = node.encode()
         return node
+    if node and node.task.job and node.task.keys is None:  # a script, or a command under `exec`, may submit others
+        message = (
+            f"This process was booted for task {node.task.digest}, but loads a recipe that was submitted as "
+            f"{digest or 'none'}, whose layout would not suit this node. Submit the recipe again, with PerfEnvPlugin."
+        )
+        raise JobError(error("bad-handoff", message))
     return None
 
 

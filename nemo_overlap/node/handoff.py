@@ -32,10 +32,12 @@ class Task:
     job: Job | None  # None for a script, of which we know at most `request.layout`
     request: Request
     keys: dict[str, Any] | None = None  # those given to `nemo-overlap exec`; None if the task was submitted
+    # The saved recipe finds its task by this. It is stored, because a later release would hash other fields.
+    digest: str = ""
 
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:12]
+    def __post_init__(self) -> None:
+        if not self.digest:
+            object.__setattr__(self, "digest", _digest_of(asdict(self)))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Task":
@@ -43,7 +45,12 @@ class Task:
             variants = tuple(Variant(**variant) for variant in job["variants"])
             typed = {"model": Model(**job["model"]), "knobs": Knobs(**job["knobs"]), "pinned": tuple(job["pinned"])}
             job = Job(**job | typed | {"variants": variants})
-        return cls(job, Request(**stored["request"]), stored["keys"])
+        return cls(job, Request(**stored["request"]), stored["keys"], stored.get("digest") or _digest_of(stored))
+
+
+def _digest_of(task: dict[str, Any]) -> str:
+    content = {name: task[name] for name in ("job", "request", "keys")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,23 @@
 
 import json
 import os
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.keys import KEYS, parse_keys
+from nemo_overlap.plan.layout import Layout
 from nemo_overlap.plan.resume import LAYOUT_OF_STATE, MATHEMATICS, SETTINGS_OF_STATE
 
 FILE_NAME = "overlap_run.json"
 _FORMAT = 1
+# What the first release wrote. Never add to this: its records would then count as damaged.
+_IN_EVERY_RECORD = (
+    *("tp", "pp", "vp", "cp", "ep", "etp", "fsdp", "embedding_as_layer", "loss_as_layer"),
+    *("overlap_grad_reduce", "bucket_size"),
+)
 
 
 def has_checkpoint(folder: str | Path) -> bool:
@@ -29,8 +37,8 @@ def read_kept(folder: str | Path) -> dict[str, dict[str, Any]] | None:
             raise JobError(error("bad-record", message))
         kept = {
             "mathematics": {key: record["mathematics"].get(key) for key in (*MATHEMATICS, "blend")},
-            "layout": {key: record["plan"]["layout"][key] for key in LAYOUT_OF_STATE},
-            "settings": {key: record["plan"]["settings"][key] for key in SETTINGS_OF_STATE},
+            "layout": _state(record["plan"]["layout"], LAYOUT_OF_STATE, asdict(Layout(gpus=1))),
+            "settings": _state(record["plan"]["settings"], SETTINGS_OF_STATE, {}),
         }
         for values in kept.values():
             values |= _checked(values)
@@ -46,6 +54,11 @@ def read_kept(folder: str | Path) -> dict[str, dict[str, Any]] | None:
         )
         raise JobError(error("bad-record", message)) from None
     return kept
+
+
+def _state(stored: dict[str, Any], names: Iterable[str], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A name that is newer than the record takes its default, which is what the run had."""
+    return {name: stored[name] if name in _IN_EVERY_RECORD else stored.get(name, defaults.get(name)) for name in names}
 
 
 def _checked(values: dict[str, Any]) -> dict[str, Any]:

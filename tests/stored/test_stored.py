@@ -1,15 +1,19 @@
 """What users stored with an earlier release must open in this one. Add files here; never change them."""
 
+from dataclasses import make_dataclass, replace
 from pathlib import Path
 
 import nemo_run as run
+import pytest
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
-from nemo_overlap import check
-from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE
+from nemo_overlap import JobError, check
+from nemo_overlap.node import run_record
+from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.node.run_record import read_kept
 from nemo_overlap.plan.files import read_mapping
+from nemo_overlap.plan.job import Knobs
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -30,6 +34,27 @@ def test_a_saved_job_opens_and_still_resolves_on_a_node(monkeypatch):
     recipe = load("recipe")
     assert type(recipe) is run.Partial
     assert recipe.trainer.strategy.tensor_model_parallel_size == 2
+
+
+def test_a_saved_job_finds_its_task_after_a_field_is_added(monkeypatch):
+    later = make_dataclass("Knobs", [("added_later", int, 0)], bases=(Knobs,), frozen=True)
+    monkeypatch.setattr("nemo_overlap.node.handoff.Knobs", later)
+    submission = Submission.decode(load("executor").env_vars[JOB_VARIABLE])
+    assert submission.tasks[0].job.knobs.added_later == 0
+    assert submission.tasks[0].digest == "207dd798a2d4"
+    assert Submission.decode(submission.encode()).tasks[0].digest == "207dd798a2d4"
+
+
+def test_a_node_refuses_a_recipe_that_it_was_not_booted_for(monkeypatch):
+    task = Submission.decode(load("executor").env_vars[JOB_VARIABLE]).tasks[0]
+    monkeypatch.setenv(NODE_VARIABLE, Node(replace(task, digest="another"), None, {}).encode())
+    with pytest.raises(JobError, match="booted for task another"):
+        load("recipe")
+
+
+def test_a_run_record_opens_after_a_name_is_added(monkeypatch):
+    monkeypatch.setattr(run_record, "LAYOUT_OF_STATE", (*run_record.LAYOUT_OF_STATE, "first_stage_layers"))
+    assert read_kept(FORMAT_1)["layout"]["first_stage_layers"] is None
 
 
 def test_a_saved_rehearsal_opens():
