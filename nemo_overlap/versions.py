@@ -1,23 +1,116 @@
-"""Refuses a NeMo or Megatron that would otherwise fail much later. Containers bring their own, unseen by pip."""
+"""Refuses a NeMo or Megatron that would otherwise fail much later. Containers bring their own, unseen by pip.
 
+They are judged by their source, because a number says too little: of two Megatrons that call themselves 0.16.0rc0, one
+may work and the other not.
+"""
+
+import ast
 import functools
-import re
-from importlib import metadata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from nemo_overlap.plan.findings import error, raise_errors
+from nemo_overlap.plan.findings import JobError, error
+from nemo_overlap.sources import Source, find_source
 
-_SUPPORTED = {"nemo-toolkit": ("2.6", "2.7"), "megatron-core": ("0.15",), "nemo-run": ("0.11",)}
+IMAGE_TAG = "25.11"
+IMAGE = f"nvidia/nemo:{IMAGE_TAG}"
+
+
+class _Need(NamedTuple):
+    file: str
+    word: str  # which the file must hold; empty if it need only exist
+    lack: str
+
+
+class _Library(NamedTuple):
+    name: str
+    module: str
+    requirement: str
+    needs: tuple[_Need, ...]
+
+
+_STRATEGY = "lightning/pytorch/strategies/megatron_strategy.py"
+_NEMO = _Library(
+    "NeMo",
+    "nemo",
+    "nemo-toolkit[llm]>=2.6,<2.8",
+    (
+        _Need("collections/llm/__init__.py", "", "nemo.collections.llm"),
+        _Need(_STRATEGY, "fsdp_dtensor", "checkpoints for Megatron's FSDP"),
+        _Need(_STRATEGY, "dp_reshardable", "the optimizer checkpoints that resuming counts on"),
+    ),
+)
+_MEGATRON = _Library(
+    "Megatron",
+    "megatron.core",
+    "megatron-core==0.15.*",
+    (
+        _Need("transformer/transformer_config.py", "cuda_graph_impl", "cuda_graph_impl, which turns CUDA graphs on"),
+        _Need("optimizer/distrib_optimizer.py", "dp_reshardable", "the format that NeMo saves the optimizer in"),
+    ),
+)
+_NEMO_RUN = _Library(
+    "NeMo-Run", "nemo_run", "nemo-run==0.11.*", (_Need("core/runners/fdl_runner.py", "", "the runner of saved jobs"),)
+)
+_BUILDER = "get_megatron_optimizer"
 
 
 @functools.cache
 def require_supported() -> None:
-    findings = []
-    for name, series in _SUPPORTED.items():
-        try:
-            installed = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue  # perhaps a checkout on PYTHONPATH, which has no version to ask for
-        if ".".join(re.findall(r"\d+", installed)[:2]) not in series:
-            message = f"{name} {installed} is installed, and nemo-overlap works with {' and '.join(series)}."
-            findings.append(error("unsupported-version", f"{message} Run: pip install '{name}=={series[-1]}.*'"))
-    raise_errors(findings)
+    """For a process that is about to import NeMo. It may be a plain script, which needs no NeMo-Run."""
+    _require({library: find_source(library.module) for library in (_NEMO, _MEGATRON)})
+
+
+def require_for_saved_job(working_folder: str) -> None:
+    """For the boot stage. The job starts as `python -m`, so a checkout in its working folder wins."""
+    _require({library: find_source(library.module, [working_folder]) for library in (_NEMO, _MEGATRON, _NEMO_RUN)})
+
+
+def require_if_installed() -> None:
+    """For the boot stage of any command, which may bring a Python of its own."""
+    _require({library: source for library in (_NEMO, _MEGATRON) if (source := find_source(library.module))})
+
+
+def _require(found: Mapping[_Library, Source | None]) -> None:
+    faults = {}
+    for library, source in found.items():
+        if source is None:
+            faults[library] = f"{library.name} ({library.module}) is not installed."
+        elif lacks := list(_lacks(library, source, found.get(_NEMO))):
+            name = " ".join(filter(None, [library.name, source.version]))
+            faults[library] = f"{name} in {source.folders[0]} lacks {'; '.join(lacks)}."
+    if faults:
+        requirements = " ".join(f"'{library.requirement}'" for library in faults)
+        way_out = f"In a container, use NVIDIA's image {IMAGE}. Elsewhere, run: pip install {requirements}"
+        raise JobError(error("unsupported-version", " ".join([*faults.values(), way_out])))
+
+
+def _lacks(library: _Library, source: Source, nemo: Source | None) -> Iterator[str]:
+    for need in library.needs:
+        text = source.read(need.file)
+        if text is None or need.word not in text:
+            yield need.lack
+    if library is _MEGATRON and nemo and (unknown := _unknown_arguments(nemo, source)):
+        yield f"the arguments that NeMo passes to {_BUILDER} ({', '.join(unknown)})"
+
+
+def _unknown_arguments(nemo: Source, megatron: Source) -> Sequence[str]:
+    """Both sides are read, so that a repair of either is accepted."""
+    functions = (node for node in _nodes(megatron.read("optimizer/__init__.py")) if isinstance(node, ast.FunctionDef))
+    parameters = next((function.args for function in functions if function.name == _BUILDER), None)
+    if parameters is None or parameters.kwarg:
+        return ()
+    known = {parameter.arg for parameter in (*parameters.args, *parameters.kwonlyargs)}
+    unknown_by_call = [
+        [keyword.arg for keyword in node.keywords if keyword.arg and keyword.arg not in known]
+        for node in _nodes(nemo.read("lightning/_strategy_lib.py"))
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == _BUILDER
+    ]
+    return min(unknown_by_call, key=len, default=[])  # a repaired NeMo may have a call for each Megatron
+
+
+def _nodes(text: str | None) -> Iterator[ast.AST]:
+    try:
+        return ast.walk(ast.parse(text or ""))
+    except SyntaxError:  # the import will say more than we can
+        return iter(())

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from nemo_overlap import __version__
+from nemo_overlap import __version__, versions
 from nemo_overlap.node.agreement import Vote, sign_roster
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission, Task
 from nemo_overlap.node.probe import node_name, probe
@@ -42,6 +42,7 @@ def _torch_version() -> tuple[int, int] | None:
 
 def boot(task: Task, roster: Path | None = None) -> None:
     """Prepares this process's environment for `task`. Raises JobError if the task cannot run here."""
+    _check_libraries(task)
     node = look_around(task)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
     if task.job:
@@ -61,6 +62,15 @@ def boot(task: Task, roster: Path | None = None) -> None:
     lines = [f"{node_name()}: {title}; {' '.join(f'{name}={value}' for name, value in env.items())}"]
     lines += [str(finding) for finding in findings if first or finding.code == "node-differs"]
     say("\n".join(lines))
+
+
+def _check_libraries(task: Task) -> None:
+    if task.job is None:  # a script need not use NeMo at all
+        return
+    if task.keys is None:
+        versions.require_for_saved_job(str(Path.cwd()))
+    else:
+        versions.require_if_installed()
 
 
 def _hide_cuda() -> None:
