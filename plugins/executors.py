@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,10 @@ import nemo_run as run
 from nemo_overlap.node import site
 from nemo_overlap.node.handoff import JOB_VARIABLE
 from nemo_overlap.plan.environment import MANAGED
+from nemo_overlap.plan.findings import Finding, error
+from nemo_overlap.plugins.images import image_of
 from nemo_overlap.plugins.shipping import FOLDER, WithBootStage
+from nemo_overlap.sources import find_source
 
 # NeMo-Run mounts the job's folder here or, without a container, rewrites this to the folder's real path.
 _SHIPPED_BOOT = ["python", f"/nemo_run/{FOLDER}"]
@@ -36,6 +39,20 @@ def size_of(executor: Any, index: int) -> dict[str, int]:
 
 def launches_ranks(executor: Any) -> bool:
     return isinstance(executor.launcher, str | run.Torchrun | run.FaultTolerance)
+
+
+def findings_for(executor: Any, index: int) -> Iterator[Finding]:
+    """Before 0.9, NeMo-Run writes every Slurm job for a container, with paths that exist only there."""
+    if not isinstance(executor, run.SlurmExecutor) or image_of(executor, index):
+        return
+    if any(word.startswith("--container-name") for word in executor.srun_args or ()):
+        return
+    if (source := find_source("nemo_run")) and "--chdir" not in (source.read("core/execution/slurm.py") or ""):
+        message = (
+            f"NeMo-Run {source.version} cannot start a Slurm job without a container. Set the executor's "
+            "container_image, or submit from an environment with: pip install 'nemo-run==0.11.*'"
+        )
+        yield error("unsupported-version", message)
 
 
 def install_on_slurm(executor: Any, encoded: str, already_escaped: Iterable[str]) -> None:

@@ -27,7 +27,7 @@ from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.resolve import resolve
 from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plan.values import count
-from nemo_overlap.plugins import batch_script, executors
+from nemo_overlap.plugins import batch_script, executors, images
 from nemo_overlap.training.fields import has
 
 
@@ -44,6 +44,7 @@ class PerfEnvPlugin(run.Plugin):
         gpu_sm100_or_newer: only for executors without a boot stage. Elsewhere the node's own GPU decides.
         user_buffer_registration: register data-parallel buffers with NCCL. By default the recipe decides.
         tp, pp, cp, fsdp: the layout of a `run.Script`, which cannot be read.
+        image_check: False lets a recipe into an image whose tag is known not to work, because you have repaired it.
     """
 
     enable_layernorm_sm_margin: bool = True
@@ -56,6 +57,7 @@ class PerfEnvPlugin(run.Plugin):
     pp: int | None = None
     cp: int | None = None
     fsdp: bool | None = None
+    image_check: bool = True
 
     def setup(self, task: Any, executor: Any) -> None:
         # NeMo-Run calls this once for each task of a group, with the executor that they share.
@@ -64,6 +66,7 @@ class PerfEnvPlugin(run.Plugin):
         earlier = Submission.decode(executor.env_vars[JOB_VARIABLE]) if JOB_VARIABLE in executor.env_vars else None
 
         request, findings = self._request(task, executor, earlier)
+        findings += executors.findings_for(executor, index)
         if parts_of(task):
             reading, plan = self._review(task, executor, request, index)
             entry, findings = Task(reading.job, reading.request), [*findings, *plan.findings]
@@ -83,6 +86,7 @@ class PerfEnvPlugin(run.Plugin):
     def preview(self, task: Any, executor: Any | None) -> Plan:
         """The plan that `setup` would check. Changes nothing."""
         request, findings = self._request(task, executor, None)
+        findings += executors.findings_for(executor, 0)
         plan = self._review(task, executor, request, 0)[1]
         return replace(plan, findings=(*findings, *plan.findings))
 
@@ -125,6 +129,7 @@ class PerfEnvPlugin(run.Plugin):
                 findings.append(
                     error("executor-size", f"{message} Make them equal; our recipes follow if it is unset.")
                 )
+        findings += images.findings_for(images.image_of(executor, index), refuse=self.image_check)
         if isinstance(executor, run.SlurmExecutor):
             lead_s = (record_of(task) or {}).get("keys", {}).get("save_lead_s", save_lead_s(job))
             findings += batch_script.findings_for(executor, job, lead_s)

@@ -1,13 +1,12 @@
 """`nemo llm pretrain`, in this process: each new one would spend twenty seconds on imports."""
 
+import re
 import sys
 
 import pytest
 import yaml
 from nemo_run.cli.api import create_cli
 from typer.testing import CliRunner
-
-from nemo_overlap import versions
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +71,13 @@ def test_a_failed_job_is_not_reported_as_a_success(nemo, nemorun_home, tmp_path,
     assert "ended as FAILED" in done.output
 
 
-def test_an_unsupported_version_gets_one_message(monkeypatch):
-    installed = {"nemo-toolkit": "2.7.0rc0", "megatron-core": "0.16.1", "nemo-run": "0.11.1"}
-    monkeypatch.setattr(versions.metadata, "version", installed.get)
-    with pytest.raises(ValueError, match=r"^error \S+ megatron-core 0.16.1 is installed.*'megatron-core==0.15.\*'$"):
-        versions.require_supported.__wrapped__()
+def test_an_image_that_cannot_train_is_refused_and_the_way_through_works(nemo):
+    slurm = "run.executor=SlurmExecutor(account=a,nodes=8,ntasks_per_node=8,container_image='nvidia/nemo:26.02')"
+    refused = nemo("llama3_70b_perf", "--dryrun", slurm)
+    assert refused.exit_code == 1
+    assert "error [unsupported-image]" in refused.output
+
+    way_through = re.search(r"add `(.*?)`", " ".join(refused.output.split()))[1].split()
+    done = nemo("llama3_70b_perf", "--dryrun", slurm, *way_through)
+    assert done.exit_code == 0, done.output
+    assert "[unsupported-image]" in done.output

@@ -180,3 +180,33 @@ def test_the_local_executor_boots_before_anything_and_keeps_the_users_start_up_h
         experiment.add(run.Script(str(tmp_path / "job.py"), entrypoint=sys.executable), plugins=[PerfEnvPlugin(tp=2)])
         experiment.run()
     assert json.loads((tmp_path / "seen").read_text()) == ["32", False, text]
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [
+        slurm(nodes=1, container_image="registry.test#nvidia/nemo:25.09"),
+        slurm(nodes=1, srun_args=["--container-image", "/images/nemo_26.02.sqsh"]),
+        run.DockerExecutor(container_image="nvidia/nemo:26.02", ntasks_per_node=8),
+    ],
+    ids=["slurm", "srun_args", "docker"],
+)
+def test_an_image_that_cannot_train_is_refused_unless_it_was_repaired(executor, capsys):
+    with pytest.raises(JobError, match=r"\[unsupported-image\].*Use nvidia/nemo:25.11"):
+        set_up(llama3_8b_perf(), executor)
+    assert not executor.env_vars
+    set_up(llama3_8b_perf(), executor, PerfEnvPlugin(image_check=False))
+    assert "warning [unsupported-image]" in capsys.readouterr().err
+
+
+def test_each_recipe_of_a_group_is_held_against_its_own_image_and_a_script_against_none(nemorun_home):
+    def add(*tasks):
+        executors = [slurm(container_image=f"nvidia/nemo:{tag}") for tag in ("25.11", "26.02")]
+        with run.Experiment(f"test{len(added)}") as experiment:
+            added.append(experiment.add(list(tasks), executors, name="test", plugins=[PerfEnvPlugin()]))
+
+    added = []
+    add(llama3_70b_perf(), run.Script(inline="true"))
+    with pytest.raises(JobError, match=r"The image nvidia/nemo:26.02"):
+        add(run.Script(inline="true"), llama3_70b_perf())
+    assert added == ["test"]

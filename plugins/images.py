@@ -1,0 +1,51 @@
+"""Refuses a container image whose name says that it cannot train. Any other is left to the boot stage."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.versions import IMAGE, IMAGE_TAG
+
+_RELEASE = r"(?P<release>\d\d\.(?:0[1-9]|1[0-2]))"  # year and month
+_NAMES = (
+    # In a registry, where enroot writes `#` for the first `/`. NVIDIA adds patches and variants after a dot.
+    re.compile(rf"(?:.*[/#])?nvidia[/#]nemo:{_RELEASE}(?:\.\w+)*(?:@sha256:\w+)?"),
+    re.compile(rf"(?:\w+://)?nemo:{_RELEASE}(?:\.\d+)*(?:@sha256:\w+)?"),
+    # A file, as `enroot import` or a person names it. Any further word may mean that the image was changed.
+    re.compile(rf"(?:.*/)?(?:(?:[^/]*\+)?nvidia[-+_])?nemo[-+_:.]?v?{_RELEASE}(?:\.\d+)*\.(?:sqsh|sqfs|squashfs)"),
+)
+
+
+def image_of(executor: Any, index: int) -> str | None:
+    """The image of the task at `index` of its group."""
+    groups = getattr(executor, "resource_group", ())
+    own = groups[index] if index < len(groups) else executor
+    flags = re.findall(r"(?:^| )--container-image[= ](\S+)", " ".join(getattr(own, "srun_args", None) or ()))
+    image = flags[-1] if flags else getattr(own, "container_image", None) or getattr(own, "image", None)
+    return str(image) if image else None
+
+
+def release_of(image: str) -> str | None:
+    """Such as "25.11", if the name is that of NVIDIA's own NeMo image."""
+    return next((match["release"] for name in _NAMES if (match := name.fullmatch(image.strip().lower()))), None)
+
+
+def findings_for(image: str | None, refuse: bool) -> Iterator[Finding]:
+    if not image or (release := release_of(image)) in (None, IMAGE_TAG):
+        return
+    cause = (
+        "Earlier ones lack the checkpoint formats and CUDA graph settings that the plan uses"
+        if str(release) < IMAGE_TAG
+        else "In later ones NeMo 2 cannot build its optimizer, or is gone"
+    )
+    message = f"The image {image} is NeMo's release {release}, and only {IMAGE_TAG} works. {cause}."
+    if refuse:
+        way_out = (
+            f"Use {IMAGE} from NVIDIA's NGC registry. If you have repaired this one, set "
+            "PerfEnvPlugin(image_check=False), or add `run.plugins=perf_env run.plugins.image_check=False` to the "
+            "`nemo` command; the node still checks what the image holds."
+        )
+        yield error("unsupported-image", f"{message} {way_out}")
+    else:
+        yield warning("unsupported-image", f"{message} With image_check=False, the node checks what it holds.")
