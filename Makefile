@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rehearse test quick gpu test-install bench lint format golden constraints
+.PHONY: rehearse test quick gpu test-install test-image bench lint format golden constraints
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,13 @@ gpu:  # on a node with two GPUs, in the environment that is active, such as NVID
 
 test-install:
 	tests/install.sh
+
+.cache/image/installed: constraints.txt tests/image/requirements.txt tests/image/environment.py | .venv/installed
+	$(BIN)/python -m tests.image.environment $(@D)
+	touch $@
+
+test-image: .cache/image/installed  # trains on the NeMo, NeMo-Run and Megatron of NVIDIA's image; needs Slurm
+	$(BIN)/pytest tests/image
 
 bench: .venv/installed  # the overlap benchmark needs root, for a network namespace
 	$(BIN)/python -m benchmarks.overlap
