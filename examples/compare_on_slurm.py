@@ -1,7 +1,9 @@
 """Trains one recipe three times on Slurm, and prints one table. Run it on the login node:
 
     python examples/compare_on_slurm.py llama3_70b_perf gpu=h100 num_nodes=8 \\
-        --account ACCOUNT --partition PARTITION --image IMAGE --dir /shared/compare
+        --account ACCOUNT --partition PARTITION --image /images/nemo-25.11.sqsh --dir /shared/compare
+
+The image is nvidia/nemo:25.11, imported from NVIDIA's NGC registry as in docs/launching.md.
 
 The jobs share the model, the layout, the synthetic data and the plugin, and differ in their callback:
 
@@ -101,7 +103,7 @@ def main(argv=None):
     parser.add_argument("--dir", required=True, type=lambda path: Path(path).absolute(), help="a new, shared folder")
     parser.add_argument("--account", required=True)
     parser.add_argument("--partition")
-    parser.add_argument("--image", help="a NeMo container; without one, the nodes use this environment")
+    parser.add_argument("--image", help="a copy of nvidia/nemo:25.11; without one, the nodes use this environment")
     parser.add_argument("--time", default="00:30:00", help="the limit of each job (default: %(default)s)")
     parser.add_argument("--table-only", action="store_true", help="submit nothing; read what is in --dir")
     options = parser.parse_intermixed_args(argv)

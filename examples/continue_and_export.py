@@ -3,6 +3,8 @@
 The checkpoint comes from `llm.import_ckpt`, or from another run such as rehearse_on_text.py:
 
     python examples/continue_and_export.py CHECKPOINT --data PREFIX --tokenizer NAME --dir /runs
+
+On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launching.md.
 """
 
 import argparse

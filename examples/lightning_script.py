@@ -3,6 +3,8 @@
     CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nproc-per-node 2 examples/lightning_script.py
 
 Blackwell wants 32 there. The callback says so if the value is wrong.
+
+On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launching.md.
 """
 
 import torch

@@ -1,6 +1,8 @@
 """A model of your own, as a factory that the `nemo` command finds when this file is named workspace.py:
 
 nemo llm pretrain --factory my_13b --dryrun -y
+
+On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launching.md.
 """
 
 import nemo_run as run

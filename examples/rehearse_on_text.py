@@ -1,6 +1,8 @@
 """Tokenises a text file with GPT-2's tokenizer, and trains the small twin of llama3_70b_perf on it. Needs no GPU.
 
 python examples/rehearse_on_text.py docs/overlap.md --dir /tmp/rehearsal
+
+On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launching.md.
 """
 
 import argparse

@@ -1,7 +1,9 @@
 """Submits llama3_70b_perf to Slurm, from a login node or, with --host, from a laptop.
 
-python examples/slurm_experiment.py --account research --image /images/nemo.sqsh
+python examples/slurm_experiment.py --account research --image /images/nemo-25.11.sqsh
 python examples/slurm_experiment.py --account research --host login1 --user me --job-dir /scratch/me/jobs
+
+The image is nvidia/nemo:25.11, imported from NVIDIA's NGC registry as in docs/launching.md.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Checks one of NeMo's own recipes, before and after `with_overlap`. Needs no GPU."""
+"""Checks one of NeMo's own recipes, before and after `with_overlap`. Needs no GPU.
+
+On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launching.md.
+"""
 
 from nemo.collections import llm
 

@@ -16,6 +16,7 @@ def cluster() -> run.Config[run.SlurmExecutor]:
         gpus_per_node=8,
         time="04:00:00",
         launcher="torchrun",
-        # container_image="/images/nemo.sqsh",
+        # NVIDIA's nvidia/nemo:25.11, imported from its NGC registry as in docs/launching.md:
+        # container_image="/images/nemo-25.11.sqsh",
         # container_mounts=["/data:/data", "/runs:/runs"],
     )

@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_overlap.plugins.images import findings_for, image_of
+from nemo_overlap.versions import IMAGE
+from tests.support.commands import ROOT
 
 pytestmark = pytest.mark.quick
 
@@ -65,3 +67,8 @@ def test_the_image_is_found_wherever_an_executor_keeps_it():
     assert image_of(None, 0) is None
     assert image_of(SimpleNamespace(image="kubeflow"), 0) == "kubeflow"
     assert image_of(SimpleNamespace(container_image="first", srun_args=["--container-image=last"]), 0) == "last"
+
+
+@pytest.mark.parametrize("page", [ROOT / "docs/launching.md", *ROOT.glob("examples/*.py")], ids=lambda page: page.name)
+def test_the_manual_and_every_example_name_the_image(page):
+    assert IMAGE in page.read_text()
