@@ -3,6 +3,7 @@
 import re
 import sys
 
+import nemo_run as run
 import pytest
 import yaml
 from nemo_run.cli.api import create_cli
@@ -71,13 +72,18 @@ def test_a_failed_job_is_not_reported_as_a_success(nemo, nemorun_home, tmp_path,
     assert "ended as FAILED" in done.output
 
 
+@run.cli.factory
+def research() -> run.Config[run.SlurmExecutor]:
+    return run.Config(run.SlurmExecutor, account="research", nodes=8, ntasks_per_node=8)
+
+
 def test_an_image_that_cannot_train_is_refused_and_the_way_through_works(nemo):
-    slurm = "run.executor=SlurmExecutor(account=a,nodes=8,ntasks_per_node=8,container_image='nvidia/nemo:26.02')"
-    refused = nemo("llama3_70b_perf", "--dryrun", slurm)
+    slurm = ("run.executor=research", "run.executor.container_image=registry.test#nvidia/nemo:26.02")
+    refused = nemo("llama3_70b_perf", "--dryrun", *slurm)
     assert refused.exit_code == 1
     assert "error [unsupported-image]" in refused.output
 
     way_through = re.search(r"add `(.*?)`", " ".join(refused.output.split()))[1].split()
-    done = nemo("llama3_70b_perf", "--dryrun", slurm, *way_through)
+    done = nemo("llama3_70b_perf", "--dryrun", *slurm, *way_through)
     assert done.exit_code == 0, done.output
     assert "[unsupported-image]" in done.output
