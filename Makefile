@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rehearse test quick gpu test-install test-image bench lint format golden constraints
+.PHONY: rehearse test quick gpu test-install test-image sweep bench lint format golden constraints
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -29,6 +29,9 @@ test-install:
 
 test-image: .cache/image/installed  # trains on the NeMo, NeMo-Run and Megatron of NVIDIA's image; needs Slurm
 	$(BIN)/pytest tests/image
+
+sweep: .venv/installed  # preflights every published variant and every default; too long for CI
+	$(BIN)/python -m benchmarks.sweep
 
 bench: .venv/installed  # the overlap benchmark needs root, for a network namespace
 	$(BIN)/python -m benchmarks.overlap

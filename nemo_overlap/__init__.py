@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from nemo_overlap.graph.check import check
     from nemo_overlap.plan.findings import JobError
     from nemo_overlap.plugins.perf_env import PerfEnvPlugin
+    from nemo_overlap.preflighting.api import preflight
     from nemo_overlap.training.callback import CommOverlapCallback
 
 __version__ = "0.1.0"
-__all__ = ["CommOverlapCallback", "JobError", "PerfEnvPlugin", "check", "with_overlap"]
+__all__ = ["CommOverlapCallback", "JobError", "PerfEnvPlugin", "check", "preflight", "with_overlap"]
 
 _HOMES = {
     "CommOverlapCallback": "training.callback",
     "JobError": "plan.findings",
     "PerfEnvPlugin": "plugins.perf_env",
     "check": "graph.check",
+    "preflight": "preflighting.api",
     "with_overlap": "graph.adopt",
 }
 

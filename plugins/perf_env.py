@@ -6,9 +6,8 @@ from typing import Any
 
 import nemo_run as run
 
-from nemo_overlap.graph.apply import apply_plan, keep_settings
 from nemo_overlap.graph.check import plan_for
-from nemo_overlap.graph.late import resolve_on_node
+from nemo_overlap.graph.late import prepare_for_node
 from nemo_overlap.graph.parts import parts_of, record_of
 from nemo_overlap.graph.read import Reading, read_recipe
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
@@ -28,7 +27,6 @@ from nemo_overlap.plan.resolve import resolve
 from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plan.values import count
 from nemo_overlap.plugins import batch_script, executors, images
-from nemo_overlap.training.fields import has
 
 
 @dataclass(kw_only=True)
@@ -75,7 +73,7 @@ class PerfEnvPlugin(run.Plugin):
             entry, plan = Task(None, replace(request, layout=layout | request.layout)), None
         raise_errors(findings)
         if plan:
-            _prepare_recipe(task, reading, plan, entry.digest)
+            prepare_for_node(task, reading, plan, entry.digest)
 
         tasks = list(earlier.tasks[: len(seen)] if earlier else ())
         seen[index : index + 1], tasks[index : index + 1] = [task], [entry]
@@ -183,13 +181,3 @@ def _variables(task: Task, hardware: Hardware) -> dict[str, str] | None:
         return script_environment(task.request, hardware).env
     plan = resolve(task.job, hardware, task.request, advise=False)
     return plan.env if plan.ok else None
-
-
-def _prepare_recipe(task: Any, reading: Reading, plan: Plan, digest: str) -> None:
-    keep_settings(task, reading.request.settings)
-    if reading.job.recipe and (record := record_of(task)):
-        record.update(yours=reading.yours, task=digest)
-        apply_plan(task, plan)  # so that the saved job, and later plugins, see the job's real size
-        resolve_on_node(task)
-    elif reading.request.layout["buffer_registration"] and (parts := parts_of(task)) and has(parts.ddp, "nccl_ub"):
-        parts.ddp.nccl_ub = True

@@ -7,7 +7,13 @@ from nemo_overlap.plan.environment import MANAGED
 from tests.support.driver import Driver
 
 # One worker takes these in turn: they keep several ranks busy, and some have timeouts. The other takes the rest.
-MANY_RANKS = ("tests/examples", "tests/rehearsal", "tests/slurm", "tests/training/test_context_attention.py")
+MANY_RANKS = (
+    "tests/emulator",
+    "tests/examples",
+    "tests/rehearsal",
+    "tests/slurm",
+    "tests/training/test_context_attention.py",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

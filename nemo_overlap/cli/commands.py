@@ -93,6 +93,32 @@ def search_layouts(arguments: Namespace) -> int:
     return 0 if plans else 1
 
 
+def preflight(arguments: Namespace) -> int:
+    """Run the job at full size for two steps, on an emulated GPU. Takes about a minute."""
+    from nemo_overlap.preflighting.order import Named, parse_stages, require_one_gpu, stages_to_step
+    from nemo_overlap.preflighting.result import Preflight
+    from nemo_overlap.preflighting.worker import Worker
+
+    job, request, _ = _read_job(arguments)
+    require_one_gpu(job.gpu, job.rehearsal)
+    stages, plan = parse_stages(arguments.stages), _plan(job, request, None)
+    if plan.ok:
+        stages_to_step(plan, stages)  # before the slow imports, so that a mistake is reported at once
+        if sys.stderr.isatty():
+            print(f"Running {plan.title} on an emulated GPU ...", file=sys.stderr)
+        with Worker(arguments.log) as worker:
+            result = worker.run(Named(job.recipe, _read_keys(arguments), request.env), stages)
+    else:
+        result = Preflight(plan, plan.findings)
+    if arguments.json:
+        _print_json(result.to_dict())
+    else:
+        from nemo_overlap.cli.render import print_preflight
+
+        print_preflight(result)
+    return {"passed": 0, "failed": 1, "undecided": 3}[result.verdict]
+
+
 def probe_node(arguments: Namespace) -> int:
     """Report this node's GPUs, NVLink fabric and NICs."""
     try:
@@ -174,7 +200,7 @@ def _read_keys(arguments: Namespace) -> dict[str, Any]:
 def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
     recipe, keys = _read_recipe(arguments.recipe), _read_keys(arguments)
     probed = None
-    if arguments.hardware is not None:
+    if getattr(arguments, "hardware", None) is not None:
         probed = Probe.from_dict(read_mapping(arguments.hardware, "a hardware file"))
         keys = {"num_gpus_per_node": probed.count} | keys
     job, request = describe(recipe, keys)

@@ -1,4 +1,7 @@
-"""Parses the command line. Exit status: 0 when the job can run, 1 when it cannot, 2 for a wrong call."""
+"""Parses the command line.
+
+Exit status: 0 when the job can run, 1 when it cannot, 2 for a wrong call, 3 when a preflight cannot tell.
+"""
 
 import argparse
 import os
@@ -46,7 +49,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.set_defaults(run=run)
         if name not in ("exec", "index"):
             command.add_argument("--json", action="store_true", help="print JSON, and nothing else")
-        if name in ("explain", "search", "exec", "index"):
+        if name in ("explain", "search", "preflight", "exec", "index"):
             command.add_argument("recipe", help="a name from `nemo-overlap list`")
             command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
         if name in ("explain", "search"):
@@ -59,6 +62,10 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("explain", commands.explain, "llama3_70b_perf --gpu h100 num_nodes=16 precision=fp8")
     search = add("search", commands.search_layouts, "llama3_70b_perf --gpu h200 num_nodes=12 --top 5")
     search.add_argument("--top", default="10", metavar="K", help="how many layouts to show (default: 10)")
+    preflight = add("preflight", commands.preflight, "llama3_70b_perf --gpu h100 precision=fp8")
+    preflight.add_argument("--gpu", help="a key such as h100, or the name that nvidia-smi prints")
+    preflight.add_argument("--stages", help="pipeline stages to step besides the first and the last: 1, 1-2 or all")
+    preflight.add_argument("--log", metavar="FILE", help="keep all that the libraries print, tracebacks included")
     add("probe", commands.probe_node, "--json > node.json")
     add("exec", commands.exec_command, "llama3_70b_perf num_nodes=8 -- torchrun --nnodes 8 train.py")
     add("index", commands.index_data, "llama3_70b_perf data_path=/data/web tokenizer=/models/llama3 dir=/runs")

@@ -13,6 +13,7 @@ from nemo_overlap.plan.findings import Finding
 from nemo_overlap.plan.hardware import GPUS
 from nemo_overlap.plan.plan import Plan, brief
 from nemo_overlap.plan.recipe import Recipe
+from nemo_overlap.preflighting.result import UNSEEN, Collectives, Preflight, RankTrace
 
 _SECTIONS = {
     "layout": "Layout",
@@ -23,6 +24,11 @@ _SECTIONS = {
 }
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 _ORIGIN_STYLES = {"published": "green", "derived": "cyan", "estimated": "yellow", "user": "magenta"}
+_VERDICTS = {
+    "passed": Text("The job passed its preflight.", "green"),
+    "failed": Text("The job cannot run.", "bold red"),
+    "undecided": Text("Preflight cannot tell whether the job can run.", "yellow"),
+}
 _BAR_WIDTH = 50
 
 
@@ -120,6 +126,39 @@ def print_plan(plan: Plan) -> None:
         out.print()
     print_findings(plan.findings)
     out.print(Text("The job can run.", "green") if plan.ok else Text("The job cannot run.", "bold red"))
+
+
+def print_preflight(result: Preflight) -> None:
+    out = console()
+    out.print(Text(result.plan.title, "bold"))
+    if result.ranks:
+        headers = ("rank", "stage", "layers", "micro-batches", "traced peak", "estimate", "also ran", "weights")
+        title = f"On an emulated {result.plan.gpu} of {GPUS[result.plan.gpu].memory_gib} GiB (no GPU was used)"
+        out.print()
+        print_table(_table(headers, map(_rank_row, result.ranks), title))
+        out.print(f" Stages built: {len(result.stages)} of {result.plan.layout.pp}.\n")
+    if collectives := [_collectives_row(trace, each) for trace in result.ranks for each in trace.collectives]:
+        whole = result.plan.layout.micro_batches(result.plan.job)
+        title = f"Collectives of that shortened step; the job's has {whole} micro-batches"
+        print_table(_table(("rank", "kind", "operation", "calls", "MiB", ""), collectives, title))
+        out.print()
+    print_findings(result.findings)
+    if result.ranks:
+        out.print(f"Preflight cannot see: {'; '.join(UNSEEN)}.", soft_wrap=True)
+    out.print(_VERDICTS[result.verdict])
+
+
+def _rank_row(trace: RankTrace) -> tuple[Any, ...]:
+    estimate = "-" if trace.estimated_memory_gib is None else f"{trace.estimated_memory_gib:.1f} GiB"
+    extras = [name for name, ran in (("validation", trace.validated), ("a save", trace.saved)) if ran]
+    sizes = (trace.rank, trace.stage, "-" if trace.layers is None else trace.layers, trace.micro_batches)
+    weights = "updated" if trace.weights_updated else "NOT updated"
+    return *sizes, f"{trace.peak_memory_gib:.1f} GiB", estimate, ", ".join(extras) or "-", weights
+
+
+def _collectives_row(trace: RankTrace, each: Collectives) -> tuple[Any, ...]:
+    how = {True: Text("overlapped", "green"), False: Text("blocking"), None: Text("unseen (streams)", "yellow")}
+    return trace.rank, each.kind, each.op, f"{each.count:,}", f"{each.bytes / 2**20:,.0f}", how[each.overlapped]
 
 
 def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str]]:

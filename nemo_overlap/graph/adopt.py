@@ -19,7 +19,8 @@ def with_overlap(recipe: Any, **settings: Any) -> Any:
     """Gives a NeMo recipe `CommOverlapCallback`, with settings that are chosen on the compute node.
 
     The layout stays as the recipe has it. NeMo's own overlap callback is replaced: its arguments carry over, except
-    for one of NeMo's presets, which is right for one GPU and shape only.
+    for one of NeMo's presets, which is right for one GPU and shape only. A GPT-3 config gets the usual
+    Transformer Engine layers, because NeMo no longer ships those that it names.
 
     Args:
         settings: arguments of `CommOverlapCallback`, which stay as you give them.
@@ -46,4 +47,14 @@ def with_overlap(recipe: Any, **settings: Any) -> Any:
     if not callbacks_of(recipe, Throughput):
         others.append(run.Config(Throughput))
     parts.trainer.callbacks = [replacement, *others]
+    _use_layers_that_exist(parts.config)
     return recipe
+
+
+def _use_layers_that_exist(config: Any) -> None:
+    """NeMo's GPT-3 configs default to a layer class that it no longer ships. A user's own request gets a warning."""
+    flag = "use_transformer_engine_full_layer_spec"
+    if get(config, flag) and flag not in passed(config):
+        setattr(config, flag, False)
+        if get(config, "bias_dropout_add_fusion") and "bias_dropout_fusion" not in passed(config):
+            config.bias_dropout_fusion = True  # the name that Megatron reads

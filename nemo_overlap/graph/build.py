@@ -22,7 +22,7 @@ from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.hardware import GPUS, Hardware
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.recipe import Recipe
-from nemo_overlap.plan.resolve import REHEARSAL_HARDWARE, resolve
+from nemo_overlap.plan.resolve import rehearsal_hardware, resolve
 from nemo_overlap.plan.resume import kept_mathematics
 
 _BENCHMARK_STEPS = 50
@@ -57,13 +57,13 @@ def build_recipe(recipe: Recipe, keys: dict[str, Any]) -> Any:
 
 def _hardware_until_the_node_knows(job: Job) -> Hardware:
     if job.rehearsal:
-        return REHEARSAL_HARDWARE
+        return rehearsal_hardware(job)
     return Hardware(GPUS.get(job.gpu) or next(gpu for gpu in GPUS.values() if gpu.supports(job.precision)))
 
 
 def _graph(recipe: Recipe, job: Job, keys: dict[str, Any]) -> Any:
     # Naming the vocabulary stops NeMo from padding it by TP, which would make it depend on the GPU.
-    config = run.Config(getattr(llm, recipe.nemo_config), vocab_size=recipe.model.vocab)
+    config = run.Config(getattr(llm, recipe.nemo_config), vocab_size=recipe.model.vocab, **recipe.model_settings)
     if keys.get("token_dropping"):
         config.moe_expert_capacity_factor = 1.0
         config.moe_pad_expert_input_to_capacity = True

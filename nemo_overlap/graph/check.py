@@ -24,9 +24,13 @@ def check(recipe: Any, gpu: str | None = None) -> Plan:
     Raises:
         JobError: the recipe cannot be read as a job, such as with a size of 0.
     """
+    return plan_for(read_for_gpu(recipe, gpu))
+
+
+def read_for_gpu(recipe: Any, gpu: str | None) -> Reading:
     target = parse_keys({"gpu": gpu})
     reading = read_recipe(recipe, target)
-    return plan_for(reading._replace(job=replace(reading.job, **target)))
+    return reading._replace(job=replace(reading.job, **target))
 
 
 def plan_for(reading: Reading) -> Plan:

@@ -7,11 +7,14 @@ import nemo_run as run
 import yaml
 from nemo_run.core.serialization import yaml as _yaml_support  # noqa: F401 (registers run.Partial's representer)
 
-from nemo_overlap.graph.apply import apply_plan
+from nemo_overlap.graph.apply import apply_plan, keep_settings
 from nemo_overlap.graph.carry_over import carry_over
-from nemo_overlap.graph.parts import record_of
+from nemo_overlap.graph.parts import record_of, require_parts
+from nemo_overlap.graph.read import Reading
 from nemo_overlap.node.boot import node_for
 from nemo_overlap.plan.findings import raise_errors
+from nemo_overlap.plan.plan import Plan
+from nemo_overlap.training.fields import has
 
 
 class ResolvedOnNode(run.Partial):
@@ -33,6 +36,17 @@ class ResolvedOnNode(run.Partial):
             carry_over(recipe, node.task.job, node.kept)
         apply_plan(recipe, plan)
         return recipe
+
+
+def prepare_for_node(recipe: Any, reading: Reading, plan: Plan, digest: str) -> None:
+    """Edits a recipe that is being submitted as the task with this digest."""
+    keep_settings(recipe, reading.request.settings)
+    if reading.job.recipe and (record := record_of(recipe)):
+        record.update(yours=reading.yours, task=digest)
+        apply_plan(recipe, plan)  # so that the saved job, and later plugins, see the job's real size
+        resolve_on_node(recipe)
+    elif reading.request.layout["buffer_registration"] and has(ddp := require_parts(recipe).ddp, "nccl_ub"):
+        ddp.nccl_ub = True
 
 
 def resolve_on_node(recipe: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
-from nemo.collections import llm
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCallback
 
@@ -25,7 +24,7 @@ from nemo_overlap.plan.layout import make_layout
 from nemo_overlap.plan.recipe import RECIPES
 from nemo_overlap.plan.request import Mode, Request
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.fields import Parts, built, class_of, get, is_a, passed, read_job, read_layout, read_settings
+from nemo_overlap.training.fields import Parts, built, class_of, get, passed, read_job, read_layout, read_settings
 
 _AS_IN_THE_GRAPH = (
     "precision",
@@ -34,6 +33,7 @@ _AS_IN_THE_GRAPH = (
     "memory_check",
     "adapters",
     "ragged_batches",
+    "synthetic_data",
     "run_dir",
 )
 _OTHER_FIELDS = (("config", "seq_length"), ("config", "recompute_method"), ("data", "num_train_samples"))
@@ -92,7 +92,6 @@ def read_recipe(recipe: Any, defaults: dict[str, Any]) -> Reading:
         model=replace(job.model, ends_count_as_layers=ours.model.ends_count_as_layers),
         knobs=replace(job.knobs, **dict.fromkeys(not_yours)),
         model_seq_length=job.model_seq_length if "config.seq_length" in yours else None,
-        synthetic_data=is_a(parts.data, llm.MockDataModule),
         saves=bool(get(log, "ckpt")),
         pinned=tuple(sorted({*record["keys"], *pinned, *overridden})),
         **{key: getattr(job, key) for key in _AS_IN_THE_GRAPH},

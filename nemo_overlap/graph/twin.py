@@ -9,7 +9,8 @@ import torch
 from nemo_overlap.graph.callbacks import DEFAULT_SEED
 from nemo_overlap.plan.job import Job
 from nemo_overlap.rehearsal.data import CountingData
-from nemo_overlap.rehearsal.layers import cpu_layer_spec
+from nemo_overlap.rehearsal.emulated import emulated_accelerator
+from nemo_overlap.rehearsal.layers import cpu_layer_spec, emulated_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
 
@@ -24,26 +25,11 @@ _NEEDS_A_GPU = (
 
 
 def shrink(graph: Any, job: Job, keys: dict[str, Any]) -> None:
-    model = job.model
-    fdl.assign(
-        graph.model.config,
-        **dict.fromkeys(_NEEDS_A_GPU, False),
-        num_layers=model.layers,
-        hidden_size=model.hidden,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
-        ffn_hidden_size=model.ffn,
-        num_moe_experts=model.experts or None,
-        vocab_size=None if "tokenizer" in keys else model.vocab,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        params_dtype=torch.float32,
-        bf16=False,
-        use_cpu_initialization=True,
-        gradient_accumulation_fusion=True,  # the stand-in has Apex's kernel, which deferral needs
-        transformer_layer_spec=run.Partial(cpu_layer_spec, seed=keys.get("seed", DEFAULT_SEED)),
-    )
+    _shrink_model(graph.model.config, job, keys)
+    if job.emulated:
+        _use_the_emulated_gpu(graph, keys)
+    else:
+        _use_the_cpu(graph, keys)
 
     if job.synthetic_data:
         fdl.update_callable(graph.data, CountingData)
@@ -53,12 +39,50 @@ def shrink(graph: Any, job: Job, keys: dict[str, Any]) -> None:
 
     trainer, steps = graph.trainer, keys.get("max_steps", _STEPS)
     fdl.update_callable(trainer, RehearsalTrainer)
-    fdl.assign(trainer, accelerator="cpu", max_steps=steps, val_check_interval=steps, logger=False)
+    fdl.assign(trainer, max_steps=steps, val_check_interval=steps, logger=False)
     fdl.assign(trainer, enable_progress_bar=False, enable_model_summary=False)
-    fdl.assign(trainer.strategy, process_group_backend="gloo")
     trainer.callbacks.append(run.Config(Progress))
     graph.log.tensorboard = None
 
     lr = keys.get("lr", _LEARNING_RATE)
     graph.optim.config.lr = lr
     fdl.assign(graph.optim.lr_scheduler, warmup_steps=0, min_lr=lr / 10)
+
+
+def _shrink_model(config: Any, job: Job, keys: dict[str, Any]) -> None:
+    model = job.model
+    fdl.assign(
+        config,
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        ffn_hidden_size=model.ffn,
+        num_moe_experts=model.experts or None,
+        vocab_size=None if "tokenizer" in keys else model.vocab,
+        hidden_dropout=0.0,  # NeMo saves no random state, so with dropout no run would resume exactly
+        attention_dropout=0.0,
+    )
+
+
+def _use_the_cpu(graph: Any, keys: dict[str, Any]) -> None:
+    fdl.assign(
+        graph.model.config,
+        **dict.fromkeys(_NEEDS_A_GPU, False),
+        params_dtype=torch.float32,
+        bf16=False,
+        use_cpu_initialization=True,
+        gradient_accumulation_fusion=True,  # the stand-in has Apex's kernel, which deferral needs
+        transformer_layer_spec=run.Partial(cpu_layer_spec, seed=keys.get("seed", DEFAULT_SEED)),
+    )
+    graph.trainer.accelerator = "cpu"
+    graph.trainer.strategy.process_group_backend = "gloo"
+
+
+def _use_the_emulated_gpu(graph: Any, keys: dict[str, Any]) -> None:
+    # Fiddle builds the accelerator before the trainer, which then finds a GPU.
+    graph.trainer.accelerator = run.Config(emulated_accelerator)
+    if not keys.get("fsdp"):  # FSDP draws the weights itself, as it shards each layer
+        layer_spec = run.Partial(emulated_layer_spec, seed=keys.get("seed", DEFAULT_SEED))
+        fdl.assign(graph.model.config, use_cpu_initialization=True, transformer_layer_spec=layer_spec)

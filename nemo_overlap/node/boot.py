@@ -12,7 +12,7 @@ from typing import NoReturn
 from nemo_overlap import __version__, versions
 from nemo_overlap.node.agreement import Vote, sign_roster
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission, Task
-from nemo_overlap.node.probe import node_name, probe
+from nemo_overlap.node.probe import Probe, node_name, probe
 from nemo_overlap.node.run_record import has_checkpoint, read_kept
 from nemo_overlap.node.site import sitecustomize
 from nemo_overlap.plan.environment import MANAGED, script_environment
@@ -25,11 +25,12 @@ def say(message: str) -> None:
     sys.stderr.flush()
 
 
-def look_around(task: Task, in_time: bool = True) -> Node:
+def look_around(task: Task, in_time: bool = True, probed: Probe | None = None) -> Node:
     inherited = {name: os.environ[name] for name in MANAGED if name in os.environ and name not in task.request.env}
     job = task.job
     kept = read_kept(job.run_dir) if job and job.saves and job.run_dir and has_checkpoint(job.run_dir) else None
-    return Node(task, None if job and job.rehearsal else probe(), inherited, kept, _torch_version(), in_time)
+    probed = None if job and job.rehearsal else probed or probe()
+    return Node(task, probed, inherited, kept, _torch_version(), in_time)
 
 
 def _torch_version() -> tuple[int, int] | None:
@@ -40,10 +41,13 @@ def _torch_version() -> tuple[int, int] | None:
     return (int(version[1]), int(version[2])) if version else None
 
 
-def boot(task: Task, roster: Path | None = None) -> None:
-    """Prepares this process's environment for `task`. Raises JobError if the task cannot run here."""
+def boot(task: Task, roster: Path | None = None, probed: Probe | None = None) -> None:
+    """Prepares this process's environment for `task`. Raises JobError if the task cannot run here.
+
+    `probed` stands for the driver's answer, on a node that is only emulated.
+    """
     _check_libraries(task)
-    node = look_around(task)
+    node = look_around(task, probed=probed)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
     if task.job:
         plan = node.plan(task.job, task.request)
@@ -57,7 +61,7 @@ def boot(task: Task, roster: Path | None = None) -> None:
     os.environ.update(env)
     os.environ[NODE_VARIABLE] = node.encode()
     if task.job and task.job.rehearsal:
-        _hide_cuda()
+        _hide_cuda(task.job.emulated)
 
     lines = [f"{node_name()}: {title}; {' '.join(f'{name}={value}' for name, value in env.items())}"]
     lines += [str(finding) for finding in findings if first or finding.code == "node-differs"]
@@ -73,9 +77,15 @@ def _check_libraries(task: Task) -> None:
         versions.require_if_installed()
 
 
-def _hide_cuda() -> None:
+def _hide_cuda(emulated: bool) -> None:
     """Where it finds a GPU, Transformer Engine or Apex, Megatron chooses their kernels as it is imported."""
-    os.environ.update({"CUDA_VISIBLE_DEVICES": "", sitecustomize.HIDDEN_VARIABLE: "transformer_engine apex"})
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if emulated:
+        from nemo_overlap.emulator.te_source import find_source  # a GPU run never loads the emulator
+
+        os.environ |= {sitecustomize.HIDDEN_VARIABLE: "", sitecustomize.EMULATED_VARIABLE: str(find_source())}
+    else:
+        os.environ[sitecustomize.HIDDEN_VARIABLE] = "transformer_engine apex"
     _put_on_python_path(str(Path(sitecustomize.__file__).parent))
 
 

@@ -19,7 +19,7 @@ from nemo_overlap.plan.hardware import Hardware
 from nemo_overlap.plan.job import Job, Knobs, Model, Variant
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.request import Request
-from nemo_overlap.plan.resolve import REHEARSAL_HARDWARE
+from nemo_overlap.plan.resolve import rehearsal_hardware
 from nemo_overlap.plan.resume import resolve_resumed
 
 JOB_VARIABLE = "NEMO_OVERLAP_JOB"
@@ -84,7 +84,7 @@ class Node:
 
     @property
     def hardware(self) -> Hardware:
-        hardware = Hardware(self.probe.gpu) if self.probe else REHEARSAL_HARDWARE
+        hardware = Hardware(self.probe.gpu) if self.probe else rehearsal_hardware(self.task.job)
         return replace(hardware, inherited_env=self.inherited_env, torch_version=self.torch_version)
 
     def plan(self, job: Job, request: Request) -> Plan:

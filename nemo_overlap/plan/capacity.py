@@ -14,29 +14,26 @@ from nemo_overlap.plan.keys import MAX_GPUS
 from nemo_overlap.plan.layout import Layout
 from nemo_overlap.plan.search import search
 
-# The estimate errs by a few percent, so only a clear excess stops a job.
-_REFUSED_ABOVE = 1.10
-
 
 def can_estimate(job: Job, gpu: Gpu) -> bool:
     return job.model.plain and not job.adapters and gpu is not CPU
 
 
-def _usual_memory(job: Job, gpu: Gpu, layout: Layout) -> Memory:
+def usual_memory(job: Job, gpu: Gpu, layout: Layout) -> Memory:
     return estimate_memory(job, gpu, layout, usual_overlaps(job, gpu, layout))
 
 
 def fits_comfortably(job: Job, gpu: Gpu, layout: Layout) -> bool:
-    return fits(_usual_memory(job, gpu, layout), gpu)
+    return fits(usual_memory(job, gpu, layout), gpu)
 
 
 def may_fit(job: Job, gpu: Gpu, layout: Layout) -> bool:
-    return _usual_memory(job, gpu, layout).total_gib <= _REFUSED_ABOVE * gpu.memory_gib
+    return usual_memory(job, gpu, layout).total_gib <= gpu.memory_gib
 
 
 def memory_findings(job: Job, gpu: Gpu, memory: Memory, advise: bool) -> Iterator[Finding]:
     need = f"An estimated {memory.total_gib:.0f} GiB are needed of the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
-    if memory.total_gib > _REFUSED_ABOVE * gpu.memory_gib:
+    if memory.total_gib > gpu.memory_gib:
         way_out = f"{what_would_work(job, gpu, {})} " if advise else ""
         report = error if job.memory_check else warning
         yield report("out-of-memory", f"{need} {way_out}If you know better, set memory_check=False.")

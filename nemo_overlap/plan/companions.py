@@ -21,8 +21,8 @@ COMPANIONS = (
 
 
 def decide_companions(job: Job, layout: Layout, ledger: Ledger) -> dict[str, Any]:
-    """By field of Knobs. Nothing for a recipe that is not ours, or for a rehearsal, which has its own."""
-    if not job.recipe or job.rehearsal:
+    """By field of Knobs. Nothing for a recipe that is not ours, or for a plain rehearsal, which has its own."""
+    if not job.recipe or job.without_gpu:
         return {}
     companions = {}
     for name, value, reason in _companions(job, layout):
@@ -37,10 +37,18 @@ def _companions(job: Job, layout: Layout) -> Iterator[tuple[str, Any, str]]:
     yield "use_te_rng_tracker", layout.cuda_graphs, "CUDA graphs need it, and nothing else does."
     for name, value in _FOR_FSDP.items():
         yield (name, value, "FSDP needs it.") if layout.fsdp else (name, None, "NeMo's default, without FSDP.")
-    average = not (layout.fsdp and job.grad_reduce_in_fp32)
-    yield "average_in_collective", average, "NCCL averages at no cost, except for FSDP's fp32 gradients."
-    yield "cross_entropy_fusion_impl", "te", "TE's fused cross-entropy, as in NVIDIA's runs."
-    yield "use_precision_aware_optimizer", job.precision == "bf16", "NVIDIA's runs use it in bf16 only."
+    if layout.fsdp:
+        yield "average_in_collective", False, "FSDP cannot be built with it; our callback turns it on afterwards."
+    else:
+        yield "average_in_collective", True, "NCCL averages at no cost."
+    if job.synthetic_data:
+        yield "cross_entropy_fusion_impl", "te", "TE's fused cross-entropy, as in NVIDIA's benchmarks."
+    else:
+        yield "cross_entropy_fusion_impl", "native", "Megatron has withdrawn TE's as unstable in long runs."
+    if layout.fsdp:
+        yield "use_precision_aware_optimizer", False, "Under FSDP it would never update a weight."
+    else:
+        yield "use_precision_aware_optimizer", job.precision == "bf16", "NVIDIA's runs use it in bf16 only."
     reason = "It stalls the GPU, so NVIDIA's runs drop it; with real data it is worth that."
     yield "check_for_nan_in_grad", not job.synthetic_data, reason
     yield "log_every_n_steps", 1, "Every step is logged, as in NVIDIA's runs."

@@ -20,6 +20,8 @@ _ALWAYS = {
     "NEMO_LOG_MEMORY_USAGE": ("1", "Peak memory is logged on every step, as in NVIDIA's runs."),
 }
 _ATTENTION = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN")
+_CUDNN_NORMS = ("NVTE_NORM_FWD_USE_CUDNN", "NVTE_NORM_BWD_USE_CUDNN")
+_WIDTH_OF_405B = 16384
 _GRACE = {"NCCL_NET_GDR_LEVEL": "PHB", "NCCL_NET_GDR_C2C": "1"}
 DUMP_FILE = "TORCH_FR_DUMP_TEMP_FILE"
 _HEARTBEAT = "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"
@@ -28,7 +30,7 @@ _DUMP_ON_TIMEOUT = ("TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_ENABLE_MONITORING"
 _DETERMINISTIC = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "NCCL_ALGO": "Ring"}
 MANAGED = (
     *(*_OLD_NAMES, *_OLD_NAMES.values(), *_DUMP_ON_TIMEOUT, _HEARTBEAT, *_DETERMINISTIC),
-    *(CONNECTIONS, ALLOCATOR, *_MARGINS, *_ALWAYS, *_ATTENTION, *_GRACE),
+    *(CONNECTIONS, ALLOCATOR, *_MARGINS, *_ALWAYS, *_ATTENTION, *_CUDNN_NORMS, *_GRACE),
     *("NCCL_P2P_NET_CHUNKSIZE", "NCCL_NVLS_ENABLE", "NCCL_CTA_POLICY", "UB_SKIPMC"),
 )
 STOCK_PLUGIN_WRITES = (CONNECTIONS, *_MARGINS, "TORCH_NCCL_HIGH_PRIORITY")
@@ -109,6 +111,9 @@ def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, ledg
     # Megatron refuses these two beside any other attention_backend.
     for name in _ATTENTION if knobs and knobs.attention_backend in (None, "auto") else ():
         put(name, "1", "TE may choose between FlashAttention and cuDNN, as in NVIDIA's runs.")
+    if job and _wants_cudnn_norms(job, layout):
+        for name in _CUDNN_NORMS:
+            put(name, "1", "cuDNN's norms, as in NVIDIA's runs of Nemotron-4 340B, and of Llama 3.1 405B under FSDP.")
     for name, (value, reason) in _ALWAYS.items():
         put(name, value, reason)
 
@@ -123,6 +128,11 @@ def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, ledg
     elif expands_segments(inherited):
         rest = [option for option in inherited[ALLOCATOR].replace(" ", "").split(",") if option != _EXPANDABLE]
         put(ALLOCATOR, ",".join(rest), f"As inherited, less {_EXPANDABLE}, which crashes with {clash}.", binding=True)
+
+
+def _wants_cudnn_norms(job: Job, layout: Layout) -> bool:
+    width = job.model.hidden
+    return width > _WIDTH_OF_405B or (width == _WIDTH_OF_405B and layout.fsdp)
 
 
 def _for_hangs(job: Job | None) -> Iterator[tuple[str, str, str]]:

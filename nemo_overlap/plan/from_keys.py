@@ -46,7 +46,8 @@ def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
         pinned=tuple(sorted(keys)),
         **only(keys, ("memory_check", "deterministic", "startup_timeout_s")),
         knobs=Knobs(
-            attention_dropout=recipe.attention_dropout,
+            attention_dropout=recipe.dropout,
+            hidden_dropout=recipe.dropout,
             moe_pad_expert_input_to_capacity=keys.get("token_dropping"),
             use_sharp=keys.get("sharp"),
         ),
@@ -62,6 +63,12 @@ def _check_combination(recipe: Recipe, keys: Mapping[str, Any]) -> None:
                 "Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
             )
             raise JobError(error("tokenizer-missing", message))
+    if keys.get("emulate") and not keys.get("rehearse"):
+        message = (
+            "emulate=True trains the small model of a rehearsal. Add rehearse=True; or, to try the job at full size "
+            f"without computing, run `nemo-overlap preflight {recipe.name} --gpu h100`."
+        )
+        raise JobError(error("bad-value", message))
     if keys.get("token_dropping") and not recipe.model.experts:
         raise JobError(error("bad-value", f"token_dropping=True needs experts, and {recipe.name} has none. Drop it."))
 
@@ -69,11 +76,13 @@ def _check_combination(recipe: Recipe, keys: Mapping[str, Any]) -> None:
 def _small_twin(job: Job, request: Request, keys: Mapping[str, Any]) -> tuple[Job, Request]:
     """The same architecture, small enough for a few CPU ranks, laid out to use every overlap that they can run."""
     pins, model = request.layout, job.model
+    emulated = keys.get("emulate", False)
+    precision = keys.get("precision", "bf16" if emulated else "fp32")
     tp, cp, num_nodes = pins.get("tp", 1), pins.get("cp", 1), keys.get("num_nodes", 1)
     needed = tp * pins.get("pp", 1) * max(cp, pins.get("ep", 1))
     gpus_per_node = keys.get("num_gpus_per_node") or math.ceil(needed * max(1, 4 // needed) / num_nodes)
     ranks = num_nodes * gpus_per_node
-    pp = pins.get("pp", 2 if ranks % (2 * needed) == 0 else 1)
+    pp = pins.get("pp", 2 if ranks % (2 * needed) == 0 and not _needs_one_stage(pins) else 1)
     unbatched = request.settings.get("overlap_p2p_comm") is not False and not request.settings.get("batch_p2p_comm")
     vp = pins.get("vp", 2 if pp > 2 or (pp == 2 and unbatched) else 1)
     dp = max(1, ranks // (tp * pp * cp))
@@ -99,11 +108,16 @@ def _small_twin(job: Job, request: Request, keys: Mapping[str, Any]) -> tuple[Jo
         global_batch_size=keys.get("global_batch_size", math.lcm(16, layout["micro_batch_size"] * dp * pp)),
         samples_per_gpu=None,
         seq_length=keys.get("seq_length", 32),
-        precision=keys.get("precision", "fp32"),
-        grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", "precision" not in keys),
+        precision=precision,
+        grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", precision == "fp32"),
         variants=(),
         deferral_limit=job.deferral_limit and 3,  # under the micro-batch count, so that both paths run
-        knobs=replace(job.knobs, attention_dropout=0.0),
-        te_layers=False,
+        knobs=replace(job.knobs, attention_dropout=0.0, hidden_dropout=0.0),
+        te_layers=emulated,
         rehearsal=True,
+        emulated=emulated,
     ), replace(request, layout=layout)
+
+
+def _needs_one_stage(pins: Mapping[str, Any]) -> bool:
+    return bool(pins.get("fsdp") or pins.get("offload_layers"))

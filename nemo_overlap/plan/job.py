@@ -101,6 +101,11 @@ class Knobs:
     use_precision_aware_optimizer: bool | None = None
     check_for_nan_in_grad: bool | None = None
     log_every_n_steps: int | None = None
+    use_transformer_engine_full_layer_spec: bool | None = None
+    enable_checkpointing: bool | None = None
+    cross_entropy_loss_fusion: bool | None = None
+    fp8_param_gather: bool | None = None
+    hidden_dropout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +137,7 @@ class Job:
     deterministic: bool = False
     startup_timeout_s: int = 1800
     rehearsal: bool = False
+    emulated: bool = False  # a rehearsal on the emulated GPU, with the GPU job's own layers and settings
     launcher: str | None = None  # "torchrun", where that is known
     knobs: Knobs = field(default_factory=Knobs)
 
@@ -142,6 +148,15 @@ class Job:
     @property
     def fp8(self) -> bool:
         return self.precision in ("fp8", "mxfp8")
+
+    @property
+    def without_gpu(self) -> bool:
+        """Whether this is a plain rehearsal, which turns off all that needs a GPU."""
+        return self.rehearsal and not self.emulated
+
+    @property
+    def writes_checkpoints(self) -> bool:
+        return self.saves or bool(self.knobs.enable_checkpointing)
 
     @property
     def distributed_optimizer(self) -> bool:

@@ -7,7 +7,7 @@ from nemo_overlap.plan.hardware import CPU, GPUS, Gpu
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
-_GPU_ONLY = ("fsdp", "cuda_graphs", "offload_layers", "buffer_registration")
+_NEED_THE_EMULATOR = ("fsdp", "offload_layers", "buffer_registration")
 
 
 def hardware_findings(job: Job, gpu: Gpu) -> Iterator[Finding]:
@@ -44,21 +44,43 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
             f"The data has {job.seq_length} tokens a sample and the model is configured for {job.model_seq_length}. "
             "Set model.config.seq_length too, unless that is meant.",
         )
-    on_gpu_only = [name for name in _GPU_ONLY if getattr(layout, name)] + ["fp16"] * (job.precision == "fp16")
-    if job.rehearsal and on_gpu_only:
-        yield error("rehearsal-needs-gpu", f"A CPU cannot rehearse {', '.join(on_gpu_only)}. Leave that out.")
+    yield from _rehearsal_errors(job, layout)
     if job.saves and not job.run_dir:
         yield error(
             "dir-not-kept",
             "No dir is set, so checkpoints would go to a folder that is new for each submission, and a resubmitted job "
             "would start again from step 0. Set dir to a folder that outlives the job.",
         )
-    if layout.fsdp and (job.saves or job.restores):
-        yield (error if job.restores else note)(
-            "fsdp-checkpoint",
-            "FSDP saves in the fsdp_dtensor format: it resumes only under FSDP, is written while training waits, and "
-            "NeMo can neither export it nor load a restore_from checkpoint into it. Set fsdp=false if you need those.",
+    if layout.fsdp and (why := why_not_fsdp(job)):
+        yield error("fsdp-checkpoint", f"{why} Set fsdp=false, or keep FSDP for runs without checkpoints.")
+    te_loss = job.knobs.cross_entropy_fusion_impl == "te" and job.knobs.cross_entropy_loss_fusion is not False
+    if te_loss and not job.synthetic_data:
+        yield warning(
+            "te-cross-entropy",
+            "cross_entropy_fusion_impl='te' keeps the loss's gradient in 16 bits, and Megatron has withdrawn it as "
+            "unstable in long runs. Before TE 2.11 it also misapplies a loss mask. Set it to 'native' for real data.",
         )
+
+
+def why_not_fsdp(job: Job) -> str | None:
+    """What rules FSDP out for this job, in any layout."""
+    if job.restores:
+        return "NeMo cannot load restore_from's checkpoint under FSDP."
+    if job.writes_checkpoints:
+        return "This job saves, and NeMo cannot resume from what it saves under FSDP."
+    return None
+
+
+def _rehearsal_errors(job: Job, layout: Layout) -> Iterator[Finding]:
+    if job.rehearsal and layout.cuda_graphs:
+        way_out = "Leave that out; `nemo-overlap preflight` runs them without computing."
+        yield error("rehearsal-needs-gpu", f"A CPU cannot rehearse cuda_graphs. {way_out}")
+    asked = [name for name in _NEED_THE_EMULATOR if getattr(layout, name)]
+    if job.precision == "fp16":
+        asked.append("fp16")
+    if job.without_gpu and asked:
+        message = f"A plain rehearsal cannot run {', '.join(asked)}. Add emulate=True, or leave that out."
+        yield error("rehearsal-needs-gpu", message)
 
 
 def _companion_errors(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -79,6 +101,12 @@ def _companion_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     }
     if any(missing.values()):
         yield error("fsdp-companions", f"FSDP also needs {' and '.join(k for k, v in missing.items() if v)}.")
+    if knobs.use_precision_aware_optimizer:
+        yield error(
+            "fsdp-precision-aware",
+            "With use_precision_aware_optimizer=True, Adam looks for gradients where FSDP puts none, and no weight "
+            "ever changes. Turn it off in optim.config, or do without FSDP.",
+        )
     if not knobs.init_model_with_meta_device:
         yield warning(
             "fsdp-companions",

@@ -88,6 +88,7 @@ KEYS: dict[str, Parser] = {
     "profile_steps": spans,
     "profile_ranks": spans,
     "rehearse": boolean,
+    "emulate": boolean,
     "memory_check": boolean,
     "strict": boolean,
     **SETTING_KEYS,

@@ -1,6 +1,6 @@
 """A recipe as plain data: a model, its defaults and the layouts that NVIDIA measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_overlap.plan.job import Model, Variant
@@ -22,7 +22,8 @@ class Recipe:
     lr: float
     variants: tuple[Variant, ...]
     deferral_limit: int | None = None
-    attention_dropout: float = 0.0  # as NeMo's config has it
+    dropout: float = 0.0  # of attention and of the hidden states, as NeMo's config has it
+    model_settings: dict[str, Any] = field(default_factory=dict)  # where we depart from that config
 
     @property
     def published_on(self) -> list[str]:

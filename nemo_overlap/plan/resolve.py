@@ -11,7 +11,7 @@ from nemo_overlap.plan.data_overlap import decide_data_overlap
 from nemo_overlap.plan.environment import decide_environment
 from nemo_overlap.plan.estimate import step_time
 from nemo_overlap.plan.estimate.memory import estimate_memory
-from nemo_overlap.plan.estimate.overlaps import Overlaps
+from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.findings import error, note
 from nemo_overlap.plan.hardware import CPU, GPUS, Gpu, Hardware
 from nemo_overlap.plan.job import Job
@@ -22,11 +22,14 @@ from nemo_overlap.plan.layout_rules import layout_errors
 from nemo_overlap.plan.ledger import Ledger
 from nemo_overlap.plan.pipeline_overlap import decide_deferral, decide_p2p
 from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.repairs import decide_repairs
 from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.tensor_overlap import decide_tensor_overlap
 from nemo_overlap.plan.variants import choose_layout
 
-REHEARSAL_HARDWARE = Hardware(CPU, transformer_engine=False)
+
+def rehearsal_hardware(job: Job | None) -> Hardware:
+    return Hardware(CPU, transformer_engine=bool(job and job.emulated))
 
 
 def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True) -> Plan:
@@ -49,7 +52,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
         ledger.findings.append(error("no-layout", f"{message} {advice}".strip()))
     _explain_fixed_values(job, ledger)
 
-    companions = decide_companions(job, layout, ledger)
+    companions = decide_companions(job, layout, ledger) | decide_repairs(job, layout, ledger)
     complete = replace(job, knobs=replace(job.knobs, **companions))
     decide_tensor_overlap(complete, hardware, layout, ledger)
     context = decide_context(complete, hardware, layout, ledger)
@@ -80,7 +83,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
 def resolve_before_launch(job: Job, request: Request, inherited_env: Mapping[str, str] | None = None) -> Plan:
     """The plan as a login node sees it: for the job's GPU or, with `auto`, for the first known GPU that can run it."""
     if job.rehearsal:
-        return resolve(job, REHEARSAL_HARDWARE, request)
+        return resolve(job, rehearsal_hardware(job), request)
     if job.gpu != "auto":
         return resolve(job, Hardware(GPUS[job.gpu], inherited_env=inherited_env or {}), request)
 
@@ -113,18 +116,7 @@ def _explain_fixed_values(job: Job, ledger: Ledger) -> None:
 
 
 def _estimate(job: Job, gpu: Gpu, layout: Layout, context: Context, ledger: Ledger, advise: bool) -> dict[str, Any]:
-    settings, micro_batches = ledger.settings, layout.micro_batches(job)
-    limit = settings["wgrad_deferral_limit"]
-    deferred = min(limit, micro_batches) if limit > 0 else micro_batches
-    overlaps = Overlaps(
-        tp=settings["tp_comm_overlap"],
-        p2p=settings["overlap_p2p_comm"],
-        grad_reduce=settings["overlap_grad_reduce"],
-        param_gather=settings["overlap_param_gather"],
-        bucket_size=settings["bucket_size"],
-        deferred_micro_batches=deferred if settings["defer_embedding_wgrad_compute"] else 0,
-        context=context,
-    )
+    overlaps = overlaps_in_force(job, layout, ledger.settings, context)
     memory = estimate_memory(job, gpu, layout, overlaps)
     ledger.findings += capacity.memory_findings(job, gpu, memory, advise)
     estimate: dict[str, Any] = {"peak_memory_gib": memory.total_gib, "memory_gib": asdict(memory)}

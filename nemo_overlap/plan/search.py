@@ -17,6 +17,7 @@ from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_context, usual_o
 from nemo_overlap.plan.estimate.step_time import step_from_layer
 from nemo_overlap.plan.hardware import Gpu
 from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.job_rules import why_not_fsdp
 from nemo_overlap.plan.layout import Layout, make_layout
 from nemo_overlap.plan.layout_rules import is_valid
 
@@ -111,4 +112,4 @@ def _ways_to_fit(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, pins: M
 def _fsdp_choices(job: Job, pins: Mapping[str, Any], tp: int, pp: int) -> Iterable[bool]:
     if "fsdp" in pins:
         return [pins["fsdp"]]
-    return [False, True] if pp == 1 and job.gpus > tp and not job.model.experts else [False]
+    return [False, True] if pp == 1 and job.gpus > tp and not (job.model.experts or why_not_fsdp(job)) else [False]

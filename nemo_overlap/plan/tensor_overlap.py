@@ -68,7 +68,7 @@ def _obstacles(job: Job, hardware: Hardware, layout: Layout, ledger: Ledger) -> 
     if tp not in _KERNEL_SIZES:
         why = f"Userbuffers have kernels for TP 2, 4, 8, 16 and 32; at TP {tp} none would be launched, silently."
         yield Obstacle("tp-overlap-no-kernel", why, harmful=True)
-    reach = gpu.nvlink_reach(job.gpus_per_node)
+    reach = job.gpus if job.emulated else gpu.nvlink_reach(job.gpus_per_node)
     if tp > reach or (not gpu.rack_scale and job.gpus > reach and reach % tp):
         why = f"Each group of TP {tp} must lie in one NVLink domain, which here is {reach} {gpu.key} ranks. Lower tp."
         yield Obstacle("tp-overlap-beyond-nvlink", why, harmful=True)
@@ -102,10 +102,11 @@ def _nearest_presets(job: Job, gpu: Gpu, layout: Layout) -> list[Preset]:
     """Those for this precision that are valid here: by GPU first, as SM counts do not carry over, then by shape."""
     family = relatives(gpu)
 
-    def distance(preset: Preset) -> tuple[bool, bool, float]:
+    def distance(preset: Preset) -> tuple[bool, bool, bool, float]:
         tokens = preset.micro_batch_size * preset.seq_length / (layout.micro_batch_size * job.seq_length)
         shape = abs(math.log(preset.hidden / job.model.hidden)) + abs(math.log(preset.tp / layout.tp))
-        return preset.adapters != job.adapters, preset.gpu not in family, shape + abs(math.log(tokens)) / 4
+        mismatches = preset.adapters != job.adapters, preset.gpu not in family, preset.hidden != job.model.hidden
+        return *mismatches, shape + abs(math.log(tokens)) / 4
 
     usable = [
         preset
@@ -131,7 +132,9 @@ def _differences(preset: Preset, job: Job, gpu: Gpu, layout: Layout) -> list[str
 
 def _choose_table(job: Job, gpu: Gpu, layout: Layout, ledger: Ledger) -> Table:
     presets = _nearest_presets(job, gpu, layout)
-    if not presets:
+    same_width = [preset for preset in presets if preset.hidden == job.model.hidden]
+    # Where NVIDIA tuned a width for another generation only, its runs on this one have no table.
+    if not presets or (same_width and presets[0] not in same_width):
         table: Table = {}
         ledger.decide("tp_comm_overlap_cfg", table, "No tuned table suits this width; TE's defaults apply.", "default")
         return table

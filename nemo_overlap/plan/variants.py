@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from nemo_overlap.plan.capacity import fits_comfortably, may_fit
+from nemo_overlap.plan.capacity import fits_comfortably, may_fit, usual_memory
 from nemo_overlap.plan.environment import expands_segments
 from nemo_overlap.plan.estimate.overlaps import usual_overlaps
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.hardware import Gpu, relatives
 from nemo_overlap.plan.job import Job, Variant
+from nemo_overlap.plan.job_rules import why_not_fsdp
 from nemo_overlap.plan.layout import Layout, make_layout
 from nemo_overlap.plan.layout_rules import is_valid, layout_errors
 from nemo_overlap.plan.ledger import YOURS, Ledger
@@ -22,6 +23,7 @@ _EXTRAS = ("cuda_graphs", "recompute_layers", "offload_layers")
 _STAND_IN_PRECISION = {"fp16": "bf16", "mxfp8": "fp8"}
 # Far from how it was measured, a variant gives way only to a gain well outside the time model's error.
 _CLEAR_GAIN = 1.10
+_TO_FIT = "The least that makes the layout fit in memory, by our estimate."
 
 
 class Choice(NamedTuple):
@@ -35,9 +37,10 @@ class Choice(NamedTuple):
 def choose_layout(job: Job, gpu: Gpu, ledger: Ledger) -> Choice:
     pins = ledger.request.layout
     if job.variants:
-        needs = {"fsdp": False} if job.restores and "fsdp" not in pins else {}
-        choice = _choose(job, gpu, replace(ledger.request, layout=needs | pins))
-        choice.exceptions.update(dict.fromkeys(needs, "NeMo cannot load restore_from's checkpoint under FSDP."))
+        why_not = None if "fsdp" in pins else why_not_fsdp(job)
+        choice = _choose(job, gpu, replace(ledger.request, layout={"fsdp": False} | pins if why_not else pins))
+        if why_not:
+            choice.exceptions["fsdp"] = why_not
     else:
         reason = "The rehearsal's small twin has it." if job.rehearsal else "The recipe has it."
         choice = Choice(make_layout(job, pins), "default", reason, {})
@@ -60,7 +63,7 @@ def _choose(job: Job, gpu: Gpu, request: Request) -> Choice:
     pins, expandable = request.layout, expands_segments(request.env)
     nearest = list(_nearest_variants(job, gpu))
     adapted = next(filter(None, (_adapt(job, gpu, variant, pins, expandable) for variant in nearest)), None)
-    if adapted and (_scales_as_measured(job, adapted[0]) or gpu.bf16_tflops is None):
+    if adapted and (_runs_as_measured(job, adapted[0], adapted[1]) or gpu.bf16_tflops is None):
         return adapted[1]
     best = next(iter(search(job, gpu, pins, top=1, context_keys=request.context)), None)
     if adapted and (best is None or _step_s(job, gpu, adapted[1].layout) < _CLEAR_GAIN * _step_s(job, gpu, best)):
@@ -81,8 +84,13 @@ def _choose(job: Job, gpu: Gpu, request: Request) -> Choice:
     return Choice(layout, "derived", f"Nothing fits with room to spare; this is nearest to {_name(base)}.", {}, found)
 
 
-def _scales_as_measured(job: Job, variant: Variant) -> bool:
-    """More replicas with as much work each change little, except under FSDP, whose traffic then leaves NVLink."""
+def _runs_as_measured(job: Job, variant: Variant, choice: Choice) -> bool:
+    """Whether the variant needs no comparison with the search.
+
+    More replicas with as much work each change little, except under FSDP, whose traffic then leaves NVLink.
+    """
+    if _TO_FIT in choice.exceptions.values():
+        return False
     as_much_work = job.global_batch_size * variant.gpus >= variant.global_batch_size * job.gpus
     return job.gpus == variant.gpus or (as_much_work and not variant.layout.get("fsdp"))
 
@@ -125,7 +133,7 @@ def _adapt(
     proven = (
         (variant.gpu, variant.precision) == (gpu.key, job.precision)
         and job.gpus >= variant.gpus
-        and not job.grad_reduce_in_fp32
+        and _needs_no_more_than_measured(job, gpu, layout)
         and replace(layout, cuda_graphs=False) == replace(as_measured, cuda_graphs=False)
     )
     if not (proven and may_fit(job, gpu, layout)):
@@ -136,13 +144,22 @@ def _adapt(
         changed = [name for name, value in asdict(roomier).items() if value != getattr(layout, name)]
         if changed and variant.gpu != gpu.key:
             return None  # on a smaller GPU, another layout is likelier to be fast than this one with recompute
-        exceptions |= dict.fromkeys(changed, "The least that makes the layout fit in memory, by our estimate.")
+        exceptions |= dict.fromkeys(changed, _TO_FIT)
         layout = roomier
 
     exact = (gpu.key, job.precision, job.gpus, job.global_batch_size)
     if exact == (variant.gpu, variant.precision, variant.gpus, variant.global_batch_size):
         return variant, Choice(layout, "published", f"As in {_name(variant)} ({variant.source}).", exceptions)
     return variant, Choice(layout, "derived", f"Adapted from {_name(variant)}, the nearest one.", exceptions)
+
+
+def _needs_no_more_than_measured(job: Job, gpu: Gpu, layout: Layout) -> bool:
+    """NVIDIA's runs gather MXFP8 weights in 8 bits, drop tokens, and use synthetic data and 16-bit gradients."""
+    dropless = job.model.experts and not job.knobs.moe_pad_expert_input_to_capacity
+    if job.precision == "mxfp8" or dropless:
+        return False
+    benchmark = replace(job, synthetic_data=True, grad_reduce_in_fp32=False)
+    return usual_memory(job, gpu, layout).total_gib <= usual_memory(benchmark, gpu, layout).total_gib
 
 
 def _name(variant: Variant) -> str:

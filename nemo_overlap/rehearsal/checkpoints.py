@@ -40,5 +40,9 @@ def install() -> None:
     loader = distrib_optimizer.DistributedOptimizer
     loader.load_state_dict = torch.no_grad()(loader.load_state_dict)
     checkpoint_io._fix_tensors_device = lambda checkpoint: checkpoint
-    # Megatron spawns a process for this queue, which would import NeMo again.
+    fork_the_queue()
+
+
+def fork_the_queue() -> None:
+    """Megatron spawns a process for the writers' queue, which would import NeMo again."""
     filesystem_async._get_write_results_queue = lambda: multiprocessing.get_context("fork").Manager().Queue()

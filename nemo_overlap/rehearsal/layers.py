@@ -1,4 +1,4 @@
-"""Megatron's own layers, adjusted for what Transformer Engine's do on a GPU."""
+"""A rehearsal's layers, whose first weights are the same in every layout."""
 
 import copy
 from typing import Any
@@ -9,15 +9,28 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from nemo.collections.llm.gpt.model.base import default_layer_spec
 
 
 def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
-    """NeMo calls this just before it builds each model chunk, embedding first."""
+    """Megatron's own layers, adjusted for what Transformer Engine's do on a GPU.
+
+    NeMo calls this just before it builds each model chunk, embedding first.
+    """
     torch.manual_seed(seed)
     spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization=config.normalization)
     spec.module, spec.params = _Layer, {"seed": seed}
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
     return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, vp_stage), layer_norm=_Norm)
+
+
+def emulated_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
+    """The layers that NeMo gives the GPU job, which start from the weights of a plain rehearsal."""
+    torch.manual_seed(seed)
+    spec = default_layer_spec(config, vp_stage)
+    spec.module, spec.params = _Layer, {"seed": seed}
+    return spec
 
 
 def _without(config: Any, flag: str) -> Any:
@@ -56,7 +69,8 @@ class _Layer(TransformerLayer):
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def _draw_mlp(mlp: Any, config: Any) -> None:
     """Megatron's own draw depends on EP, and for a gated MLP on TP: each rank holds a slice of both its halves."""
-    group, hidden, width = mlp.linear_fc1.tp_group, config.hidden_size, config.ffn_hidden_size
+    hidden, width = config.hidden_size, config.ffn_hidden_size
+    group = get_tensor_model_parallel_group_if_none(None, is_expert=bool(config.num_moe_experts))
     up = config.init_method(torch.empty(2 if config.gated_linear_unit else 1, width, hidden))
     down = config.output_layer_init_method(torch.empty(hidden, width))
     mlp.linear_fc1.weight.copy_(up.chunk(group.size(), dim=1)[group.rank()].reshape(-1, hidden))

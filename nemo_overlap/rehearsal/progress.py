@@ -5,15 +5,18 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 
+from nemo_overlap.emulator.device import issued
 from nemo_overlap.plan.plan import Plan
-from nemo_overlap.rehearsal import stand_in
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.ranks import gather
 
+_NEEDS_THE_EMULATOR = (
+    "tensor-parallel overlap (Transformer Engine's userbuffers), FSDP, activation offload and the fused kernels; "
+    "emulate=True runs their Python"
+)
 _NEEDS_A_GPU = (
-    "tensor-parallel overlap (Transformer Engine's userbuffers) and context parallelism",
     "the probe, the choice of a variant, and the CUDA and NCCL variables",
-    "FP8, CUDA graphs, FSDP, activation offload and the fused kernels",
+    "FP8, CUDA graphs, real kernels, streams and NCCL",
     "any figure for speed or memory",
 )
 
@@ -33,15 +36,19 @@ class Progress(Callback):
             )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        issued = sum(gather(stand_in.issued), Counter[str]())
+        plans = _plans(trainer)
+        emulated = any(plan.job.emulated for plan in plans)
+        by_all_ranks = sum(gather(issued), Counter[str]())
         if not trainer.is_global_zero:
             return
         lines = [
-            "Rehearsal finished. Exercised on the CPU, over gloo:",
-            *(f"  - {plan.title}" for plan in _plans(trainer)),
+            f"Rehearsal finished. Exercised on {'an emulated GPU' if emulated else 'the CPU'}, over gloo:",
+            *(f"  - {plan.title}" for plan in plans),
             "  - llm.pretrain, MegatronStrategy, Megatron's schedule and its optimizer",
-            *(f"  - {count} {kind}" for kind, count in sorted(issued.items())),
+            *(["  - the Python of Transformer Engine's layers and optimizer"] if emulated else []),
+            *(f"  - {count} {kind}" for kind, count in sorted(by_all_ranks.items())),
             "Needs a GPU, and was not exercised:",
+            *([] if emulated else [f"  - {_NEEDS_THE_EMULATOR}"]),
             *(f"  - {item}" for item in _NEEDS_A_GPU),
         ]
         print("\n".join(lines), flush=True)

@@ -3,11 +3,9 @@
 This patches torch for good, so it belongs only in a process that is one rank of a rehearsal.
 """
 
-import contextlib
 import functools
 import sys
 import types
-from collections import Counter
 from typing import Any
 
 import torch
@@ -17,10 +15,9 @@ from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch.overrides import TorchFunctionMode
 
+from nemo_overlap.emulator import streams, weight_gradient
+from nemo_overlap.emulator.device import issued
 from nemo_overlap.rehearsal import checkpoints
-
-issued: Counter[str] = Counter()
-"""The communication that this rank has started, by kind."""
 
 
 @functools.cache
@@ -31,7 +28,7 @@ def install() -> None:
     _replace_cuda()
     _replace_kernels()
     checkpoints.install()
-    _count_communication()
+    count_communication()
 
 
 def _on_cpu(value: Any) -> Any:
@@ -49,41 +46,21 @@ class _CudaIsCpu(TorchFunctionMode):
         return func(*map(_on_cpu, args), **kwargs)
 
 
-class _Stream:
-    """On the CPU everything has finished by the time that it returns."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-    def wait_stream(self, other: Any) -> None: ...
-    def synchronize(self) -> None: ...
-
-    def record_event(self) -> "_Stream":
-        return self
-
-
 def _replace_cuda() -> None:
     vars(torch.cuda).update(
+        streams.CUDA_NAMES,
         current_device=lambda: "cpu",
         synchronize=lambda *_: None,
         get_device_capability=lambda *_: (0, 0),
-        Stream=_Stream,
-        current_stream=_Stream,
-        default_stream=_Stream,
-        stream=lambda _: contextlib.nullcontext(),
-        get_rng_state=lambda *_: torch.get_rng_state(),
-        set_rng_state=lambda state, *_: torch.set_rng_state(state),
     )
     torch.nn.Module.cuda = lambda module, device=None: module
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
-def _accumulate_weight_gradient(inputs: Any, grad_output: Any, main_grad: Any) -> None:
-    main_grad.add_(grad_output.detach().t().to(main_grad.dtype) @ inputs.detach().to(main_grad.dtype))
-
-
 def _replace_kernels() -> None:
     apex = types.ModuleType("fused_weight_gradient_mlp_cuda")
-    vars(apex).update(dict.fromkeys(("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"), _accumulate_weight_gradient))
+    vars(apex).update({name: getattr(weight_gradient, name) for name in weight_gradient.__all__})
     sys.modules[apex.__name__] = layers.fused_weight_gradient_mlp_cuda = apex
     layers._grad_accum_fusion_available = True
     moe_utils.te_general_gemm = None  # Megatron leaves it undefined without TE
@@ -92,7 +69,7 @@ def _replace_kernels() -> None:
     )
 
 
-def _count_communication() -> None:
+def count_communication() -> None:
     def count(owner: Any, name: str, kind: str, timed: bool = True) -> None:
         original = getattr(owner, name)
 

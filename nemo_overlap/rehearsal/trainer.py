@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch.accelerators import CPUAccelerator
 from nemo import lightning as nl
 from nemo.utils import logging
 
@@ -44,7 +45,8 @@ class RehearsalTrainer(nl.Trainer):
         train()
 
     def _fit_as_rank(self, fit: Callable[[], None]) -> None:
-        stand_in.install()
+        if isinstance(self.accelerator, CPUAccelerator):  # or it is the emulated GPU, which is there already
+            stand_in.install()
         self.strategy.timers = None  # NeMo's progress line would gather them on rank 0 alone, which hangs gloo
         logging.setLevel(logging.WARNING if self.is_global_zero else logging.ERROR)  # or the loss is buried
         fit()

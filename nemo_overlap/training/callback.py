@@ -13,6 +13,7 @@ from nemo_overlap.node.handoff import Node
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
 from nemo_overlap.plan.keys import CALLBACK_KEYS, CONTEXT_KEYS, SETTING_KEYS, only, parse_keys
 from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.repairs import REPAIRED
 from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.tables import reduce_scatter_dgrads
 from nemo_overlap.training import context, fields, gradient_sync, live_plan, ranks, userbuffers
@@ -121,6 +122,8 @@ class CommOverlapCallback(Callback):
                 gradient_sync.hold_deferred_bucket(chunks[-1])
             if settings["align_param_gather"]:
                 gradient_sync.align_gradient_reduction(chunks)
+        if chunks and self.plan and self.plan.layout.fsdp:
+            gradient_sync.average_fsdp_gradients(chunks[0])
         # The interleaved chunks have been built from this record; from here on it only goes into checkpoints.
         saved = get(get(pl_module, "__io__"), "config") if chunks else None
         context.keep_out_of_checkpoints()
@@ -134,11 +137,13 @@ class CommOverlapCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         # The last step's weights are gathered only by a next forward pass, which a later stage would not wait for.
-        if self.plan and self.plan.settings["overlap_param_gather"]:
-            trainer.strategy.megatron_parallel.force_param_sync()
+        self._gather_weights(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
+        # A graph runs the hooks that gather only in training, so other ranks' shards would be a step old.
+        if self.plan and self.plan.layout.cuda_graphs and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._gather_weights(trainer)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
@@ -150,7 +155,7 @@ class CommOverlapCallback(Callback):
         context.destroy()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.release()
+        userbuffers.abandon()
 
     def release(self) -> None:
         """Frees the userbuffers now. They otherwise serve every stage, and go when the process ends."""
@@ -159,6 +164,11 @@ class CommOverlapCallback(Callback):
     def _start(self, model: Any) -> None:
         if self.plan and self.plan.settings["tp_comm_overlap"]:
             userbuffers.acquire(self.plan, model.config.params_dtype)
+
+    def _gather_weights(self, trainer: Any) -> None:
+        # FSDP gathers each layer as it needs it, and has no room for them all.
+        if self.plan and self.plan.settings["overlap_param_gather"] and not self.plan.layout.fsdp:
+            trainer.strategy.megatron_parallel.force_param_sync()
 
     def _request(self, parts: Parts) -> Request:
         # A second stage finds our own values on the configs, and must not take them for the user's.
@@ -179,6 +189,7 @@ class CommOverlapCallback(Callback):
             "recipe": recipe.get("name", ""),
             "deferral_limit": recipe.get("deferral_limit"),
             "rehearsal": recipe.get("keys", {}).get("rehearse", False),
+            "emulated": recipe.get("keys", {}).get("emulate", False),
             **only(self._keys, ("link_gbps", "memory_check")),
         }
 
@@ -189,11 +200,13 @@ def _write(plan: Plan, parts: Parts, model: Any) -> None:
     for_model = {name: settings[name] for name in fields.MODEL_SETTINGS}
     if reduce_scatter_dgrads(settings["tp_comm_overlap_cfg"] or {}):
         for_model["tp_comm_overlap_rs_dgrad"] = True
+    repairs = {name: False for name in REPAIRED if plan.companions.get(name) is False}
+    for_model |= repairs
     for_optimizer = only(settings, fields.OPTIMIZER_SETTINGS)
     for config, values in (
         (parts.config, for_model),
         (get(saved, "config"), for_model),
-        (parts.ddp, {name: settings[name] for name in fields.DDP_SETTINGS}),
+        (parts.ddp, {name: settings[name] for name in fields.DDP_SETTINGS} | repairs),
         (parts.optimizer, for_optimizer),
         (get(get(saved, "optim"), "config"), for_optimizer),
     ):

@@ -88,6 +88,10 @@ def read_job(parts: Parts, num_nodes: int, gpus_per_node: int, adapters: bool) -
     if isinstance(parts.config, fdl.Buildable):  # its default says whether the login node has Apex
         knobs["gradient_accumulation_fusion"] = passed(parts.config).get("gradient_accumulation_fusion")
     knobs["use_distributed_optimizer"] = get(parts.optimizer, "use_distributed_optimizer", parts.optimizer is None)
+    if not isinstance(parts.trainer, fdl.Buildable):
+        knobs["enable_checkpointing"] = bool(parts.trainer.checkpoint_callbacks)
+    else:  # Lightning takes None for True
+        knobs["enable_checkpointing"] = get(parts.trainer, "enable_checkpointing", True)
     micro_batches = read_micro_batch_size(parts) * num_nodes * gpus_per_node
     return Job(
         model=_read_model(parts),
@@ -99,6 +103,7 @@ def read_job(parts: Parts, num_nodes: int, gpus_per_node: int, adapters: bool) -
         precision=_read_precision(parts),
         grad_reduce_in_fp32=get(parts.owner_of("grad_reduce_in_fp32"), "grad_reduce_in_fp32", False),
         adapters=adapters,
+        synthetic_data=is_a(parts.data, llm.MockDataModule),
         ragged_batches=is_a(parts.data, llm.FineTuningDataModule)
         and not _option(get(parts.data, "dataset_kwargs"), "pad_to_max_length"),
         te_layers="local" not in get(get(parts.config, "transformer_layer_spec"), "__name__", ""),

@@ -1,5 +1,6 @@
-"""Two repairs to when Megatron reduces gradients. Both touch only the objects of the model being trained."""
+"""Repairs to how Megatron reduces gradients. Each touches only the objects of the model being trained."""
 
+import copy
 from typing import Any
 
 from megatron.core.utils import get_attr_wrapped_model
@@ -41,3 +42,18 @@ def align_gradient_reduction(chunks: Any) -> None:
     starters = [chunk.module.start_grad_sync for chunk in chunks]
     for chunk in chunks:
         chunk.config.grad_sync_func = chunk.config.grad_sync_func or starters
+
+
+def average_fsdp_gradients(chunk: Any) -> None:
+    """Has the collectives average FSDP's gradients. Asked for in the config, that crashes FSDP as it is built.
+
+    Otherwise Megatron scales the gradient that it has accumulated, in place of the one that it is about to add. Each
+    bf16 micro-batch would then count DP times as much as the one before it.
+    """
+    buffers = chunk.module.param_and_grad_buffer
+    averaging = copy.copy(buffers.ddp_config)
+    averaging.average_in_collective = True
+    gradients = [each for group in buffers.parameter_groups for each in (group.main_grad_buffer, group.hsdp_gbuf)]
+    if buffers.gradient_scaling_factor is not None:  # None: the loss is divided by the tokens later, and wants sums
+        for owner in (buffers, *filter(None, gradients)):
+            owner.ddp_config = averaging

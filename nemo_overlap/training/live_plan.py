@@ -17,6 +17,7 @@ from nemo_overlap.plan.data_overlap import NEMO_BUCKET_SIZE
 from nemo_overlap.plan.environment import CONNECTIONS
 from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
 from nemo_overlap.plan.hardware import CPU, Hardware, identify
+from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.keys import only
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.request import Request
@@ -58,7 +59,7 @@ def resolve_live(parts: Parts, model: Any, request: Request, ours: Mapping[str, 
         request = request.with_environment_of(node.task.request)
     request = replace(request, layout=layout)
 
-    hardware, fabric = _look_at_node(node, on_cpu=job.rehearsal)
+    hardware, fabric = _look_at_node(node, job)
     split = ranks.split_tp_group(ranks.gather((node_name(), fabric)), layout["tp"])
     kept = kept_by(trainer)
     if trainer.ckpt_path and not (kept or job.recipe):  # written under NeMo's callback, and so with its bucket size
@@ -73,18 +74,21 @@ def resolve_live(parts: Parts, model: Any, request: Request, ours: Mapping[str, 
     plan = replace(plan, findings=(*plan.findings, *extra))
     if node and node.task.job and (booted := node.plan(node.task.job, node.task.request)).layout == plan.layout:
         # The boot stage chose this layout, and knows why.
-        chosen = [*booted.sections()["layout"], *booted.companions]
+        now = plan.sections()["layout"] | plan.companions
+        before = booted.sections()["layout"] | booted.companions
+        chosen = [name for name, value in before.items() if value in (None, now.get(name))]
+        others = {name: origin for name, origin in plan.origins.items() if name not in chosen}
         reasons, origins = only(booted.reasons, chosen), only(booted.origins, chosen)
-        plan = replace(plan, reasons=plan.reasons | reasons, origins=plan.origins | origins)
+        plan = replace(plan, reasons=plan.reasons | reasons, origins=others | origins)
     return plan
 
 
-def _look_at_node(node: Node | None, on_cpu: bool) -> tuple[Hardware, str | None]:
+def _look_at_node(node: Node | None, job: Job) -> tuple[Hardware, str | None]:
     """The hardware, and the NVLink fabric that it has joined."""
     apex = "fused_weight_gradient_mlp_cuda" in sys.modules or importlib.util.find_spec("fused_weight_gradient_mlp_cuda")
     known = replace(node.hardware if node else Hardware(CPU), apex=bool(apex))
-    if on_cpu:
-        return replace(known, transformer_engine=False), None
+    if job.rehearsal:
+        return replace(known, transformer_engine=job.emulated), "emulated"
     try:
         probed = (node and node.probe) or probe()
         gpu, fabric = probed.gpu, probed.fabric

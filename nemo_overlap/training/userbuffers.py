@@ -62,6 +62,11 @@ def release() -> None:
         _te_base().destroy_ub()
 
 
+def abandon() -> None:
+    """Leaves the buffers to the driver. After a failure, freeing them would wait for a collective that never ends."""
+    atexit.unregister(release)
+
+
 def _arguments(plan: Plan, dtype: torch.dtype, base: Any) -> dict[str, Any]:
     job = plan.job
     arguments = {

@@ -68,7 +68,7 @@ def test_a_recipe_is_a_plain_partial_of_nemos_own_model(name):
 
     nemos = fields.read_job(parts_of(recipe), 1, 1, adapters=False).model
     assert replace(nemos, ends_count_as_layers=ours.model.ends_count_as_layers) == ours.model
-    assert recipe.model.config.attention_dropout == ours.attention_dropout
+    assert recipe.model.config.attention_dropout == recipe.model.config.hidden_dropout == ours.dropout
     assert check(recipe, gpu="h100").to_dict() == plan_of(name.removesuffix("_perf")).to_dict()
 
 

@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 RELEASES = {"nemo": "2.6.0", "nemo_run": "0.7.0", "megatron.core": "0.15.0"}
 REHEARSALS = {
     "plain": {},
+    "emulated": {"emulate": True, "tp": 2},
 }
 
 

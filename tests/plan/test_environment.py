@@ -85,6 +85,7 @@ def test_a_skip_multicast_that_te_would_choke_on(gpu, value):
 def test_every_variable_is_declared():
     """Only declared variables reach a container, and only they are read from the executor."""
     jobs = [dict(gpu=gpu, tp=8) for gpu in GPUS] + [
-        dict(name="llama3_8b", precision="fp8", deterministic=True, hardware={"torch_version": (2, 7)})
+        dict(name="llama3_8b", precision="fp8", deterministic=True, hardware={"torch_version": (2, 7)}),
+        dict(name="nemotron4_340b"),
     ]
     assert {name for job in jobs for name in plan_of(**job).env} == set(MANAGED)

@@ -110,7 +110,7 @@ def test_mpi_bootstrap_is_refused_under_torchrun_only():
         (dict(gpu="b200"), "Llama 3 70B on b200 in bf16", "published"),
         (dict(gpu="gb200", name="llama31_405b"), "Llama 3.1 405B on b200 in bf16", "derived"),
         (dict(name="nemotron4_15b"), "GPT-3 20B on h100 in bf16", "derived"),
-        (dict(name="nemotron4_340b", precision="fp8"), "Llama 3.1 405B on h100 in fp8", "derived"),
+        (dict(name="llama31_405b", gpu="gb200", precision="fp8", tp=2), "Llama 3.1 405B on b200 in fp8", "derived"),
     ],
 )
 def test_the_table_follows_gpu_precision_and_shape(job, made_for, origin):

@@ -17,8 +17,8 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import PerfEnvPlugin
+from nemo_overlap.emulator.device import issued
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE
-from nemo_overlap.rehearsal import stand_in
 
 STEPS = 6
 NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_p2p_comm=False, defer_embedding_wgrad_compute=False)
@@ -43,9 +43,9 @@ class Recorder(Callback):
         self.seen["collecting"].append(gc.isenabled())
         chunks = list(trainer.strategy.megatron_parallel)
         self.seen |= {
-            "issued": stand_in.issued,
+            "issued": issued,
             "threads": torch.get_num_threads(),
-            "buckets": [len(chunk.module.bucket_groups) for chunk in chunks],
+            "buckets": [len(vars(chunk.module).get("bucket_groups", ())) for chunk in chunks],
             "chunks_overlap_p2p": [chunk.config.overlap_p2p_comm for chunk in chunks],
             "saved_model_arguments": sorted(model.__io__.config.__arguments__),
             "saved_callbacks": [type(callback).__name__ for callback in trainer.__io__.callbacks],

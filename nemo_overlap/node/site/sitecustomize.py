@@ -1,6 +1,7 @@
 """Python's start-up hook, which hands over to any other sitecustomize.
 
-It is the boot stage of the local executor, and hides the CUDA libraries from every process of a rehearsal.
+It is the boot stage of the local executor, and gives every process of a rehearsal its CUDA libraries: none, or the
+emulator's.
 """
 
 import importlib.machinery
@@ -10,17 +11,29 @@ import sys
 from pathlib import Path
 
 HIDDEN_VARIABLE = "NEMO_OVERLAP_HIDDEN"  # modules that are not to be imported; set once a rehearsal has booted
+EMULATED_VARIABLE = "NEMO_OVERLAP_EMULATED"  # the folder of Transformer Engine's Python, for an emulated rehearsal
 
 
 def _without(here: Path, entries: list[str]) -> list[str]:
     return [entry for entry in entries if Path(entry).resolve() != here]
 
 
+def _make_importable(here: Path) -> None:
+    if importlib.util.find_spec("nemo_overlap") is None:  # the job runs another Python than the one that submitted it
+        sys.path.append(str(here.parents[2]))
+
+
+def _emulate(here: Path) -> None:
+    _make_importable(here)
+    from nemo_overlap.emulator.te_import import intercept
+
+    intercept(Path(os.environ[EMULATED_VARIABLE]))
+
+
 def _boot(here: Path) -> None:
     # Child processes inherit the finished environment, and need not boot again.
     os.environ["PYTHONPATH"] = os.pathsep.join(_without(here, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    if importlib.util.find_spec("nemo_overlap") is None:  # the job runs another Python than the one that submitted it
-        sys.path.append(str(here.parents[2]))
+    _make_importable(here)
     from nemo_overlap.node.boot import boot, say, submitted_task
     from nemo_overlap.plan.findings import JobError
 
@@ -44,4 +57,6 @@ if __name__ == "sitecustomize":
     if HIDDEN_VARIABLE not in os.environ:
         _boot(_here)
     sys.modules.update(dict.fromkeys(os.environ.get(HIDDEN_VARIABLE, "").split()))  # type: ignore[arg-type]
+    if EMULATED_VARIABLE in os.environ:
+        _emulate(_here)
     _hand_over()

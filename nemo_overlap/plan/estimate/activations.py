@@ -33,13 +33,29 @@ def layer_bytes(job: Job, layout: Layout, context: Context | None = None) -> flo
     # Widths that only sequence parallelism splits: the input and the output of two norms.
     whole = 2 * (value + matmul_input)
     if model.experts:
-        split += model.experts_per_token * (mlp + model.hidden * (matmul_input * layout.etp + value))
+        split += model.experts_per_token * (mlp + model.hidden * matmul_input * layout.etp)
+        whole += value - matmul_input  # the router never reads its input in FP8
     else:
         split += mlp
     kept = layout.tokens_per_micro_batch(job) * split / layout.tp + hidden_state_bytes(job, layout) * whole / value
+    kept += _dropout_mask_bytes(job, layout)
     if layout.recompute == "selective":
         return kept
     return kept + attention_scores(job, layout) * (2 * value + 1)  # softmax, dropout and its mask
+
+
+def _dropout_mask_bytes(job: Job, layout: Layout) -> float:
+    """A byte for each element, after the attention and after the MLP."""
+    return 2 * hidden_state_bytes(job, layout) / value_bytes(job) if job.knobs.hidden_dropout else 0
+
+
+def _left_by_offload_bytes(job: Job, layout: Layout) -> float:
+    """Of one layer. Only what Transformer Engine and Megatron's dense SwiGLU save is marked for the host."""
+    model = job.model
+    marked = model.gated_mlp and not model.experts
+    width = 0 if marked else model.ffn * (1 + model.gated_mlp) * max(model.experts_per_token, 1)
+    activation_input = layout.tokens_per_micro_batch(job) * width * value_bytes(job) / layout.tp
+    return activation_input + _dropout_mask_bytes(job, layout)
 
 
 def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int) -> int:
@@ -55,12 +71,17 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
     """At the stage's peak, given `layer_bytes`."""
     model, hidden_state = job.model, hidden_state_bytes(job, layout)
     recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)
-    chunk = ((stage.layers - recomputed - offloaded) * layer + recomputed * hidden_state) / layout.vp
+    whole_layers = stage.layers - recomputed - offloaded
+    remains = recomputed * hidden_state + offloaded * _left_by_offload_bytes(job, layout)
+    if layout.cuda_graphs and layout.pp > 1:  # each layer's graph has buffers of its own for its input and output
+        remains += 2 * stage.layers * hidden_state
+    chunk = (whole_layers * layer + remains) / layout.vp
     # The backward pass needs room before it frees any: for the MLP's gradients, or for the embedding's.
     mlp_width = model.ffn * (1 + model.gated_mlp) * max(model.experts_per_token, 1)
     working = layout.tokens_per_micro_batch(job) * value_bytes(job) * (mlp_width / layout.tp + model.hidden)
-    if recomputed or offloaded:
-        working += layer  # the one that is being rebuilt or fetched
+    # The layer that is being fetched or rebuilt. The first layers are recomputed, so any other is freed before.
+    if offloaded or (recomputed and not whole_layers):
+        working += layer
     if stage.rank == 0:
         working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
     in_flight = chunks_in_flight(job, max(1, layout.micro_batches(job)), layout.pp, layout.vp, stage.rank)

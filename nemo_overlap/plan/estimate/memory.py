@@ -14,6 +14,7 @@ from nemo_overlap.plan.estimate.stages import (
     gathered_weight_bytes,
     gradient_bytes,
     layer_parameters,
+    stage_at,
     value_bytes,
 )
 from nemo_overlap.plan.hardware import Gpu
@@ -43,8 +44,12 @@ class Memory:
 
     @property
     def with_head_room_gib(self) -> float:
-        """What the GPU must have."""
-        return self.total_gib * (1 + FRAGMENTATION) + CONTEXT_GIB
+        return with_head_room_gib(self.total_gib)
+
+
+def with_head_room_gib(tensors_gib: float) -> float:
+    """What a GPU must have, to hold that much in tensors."""
+    return tensors_gib * (1 + FRAGMENTATION) + CONTEXT_GIB
 
 
 def fits(memory: Memory, gpu: Gpu) -> bool:
@@ -67,19 +72,27 @@ def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: f
 
 
 def estimate_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps) -> Memory:
-    """Unless the job's knobs say otherwise, with the precision-aware optimizer and TE's fused cross-entropy."""
+    """The peak of the fullest stage."""
+    return _fullest(job, gpu, layout, overlaps, distinct_stages(job, layout))
+
+
+def estimate_stage_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stage: int) -> Memory:
+    return _fullest(job, gpu, layout, overlaps, [stage_at(job, layout, stage)])
+
+
+def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: list[Stage]) -> Memory:
     layer = layer_bytes(job, layout, overlaps.context)
     userbuffers = _userbuffer_bytes(job, layout) if overlaps.tp else 0
-    stages = [
+    peaks = [
         (
             *_state_bytes(job, gpu, layout, stage),
             stage_bytes(job, layout, stage, layer),
             _logit_bytes(job, layout, overlaps) if stage.last else 0,
             userbuffers,
         )
-        for stage in distinct_stages(job, layout)
+        for stage in stages
     ]
-    return Memory(*[part / GIB for part in max(stages, key=sum)])
+    return Memory(*[part / GIB for part in max(peaks, key=sum)])
 
 
 def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[float, float, float]:
@@ -87,13 +100,13 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     value, gradient, gathered = value_bytes(job), gradient_bytes(job), gathered_weight_bytes(job)
     linear, layer = stage.dense + stage.experts, sum(layer_parameters(job, layout))
     shard = (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
-    # MXFP8 adds a row-wise and a column-wise copy with their scales; FP8 before Blackwell adds the transpose.
-    copies = 2 * (1 + 1 / 32) if job.precision == "mxfp8" else float(job.fp8 and not gpu.blackwell_or_newer)
+    copies = _fp8_copy_bytes(job, gpu)
     if layout.fsdp:
-        # The running layer and the next are whole, and so are the embeddings, which are outside any FSDP unit.
-        cached = linear if layout.keep_fp8_transpose_cache else layer
-        weights = (shard + 2 * layer) * gathered + stage.embeddings * value + cached * copies
-        return weights, (shard + 2 * layer + stage.embeddings) * gradient, shard * 12
+        # Three layers are whole at a time, and so are the embeddings, which are outside any FSDP unit. FSDP frees
+        # no copy that Transformer Engine has quantised from a 16-bit weight.
+        cached = linear if layout.keep_fp8_transpose_cache or gathered == value else layer
+        weights = (shard + 3 * layer) * gathered + stage.embeddings * value + cached * copies
+        return weights, (shard + layer + embedding_parameters(job, layout)) * gradient, shard * 12
     weights = linear * (gathered + copies) + stage.embeddings * value
     # Autograd is handed a stand-in gradient for each shape of weight, beside the buffer that holds the real ones.
     stand_ins = layer - layer_parameters(job, layout)[1] * (1 - layout.ep / max(job.model.experts, 1))
@@ -105,10 +118,31 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     return weights, gradients, (shard if job.distributed_optimizer else linear + stage.embeddings) * (8 + master)
 
 
+def _fp8_copy_bytes(job: Job, gpu: Gpu) -> float:
+    """For each weight, beside the form in which it is gathered."""
+    if job.precision == "mxfp8":
+        return 2 * (1 + 1 / 32)  # by rows and by columns, each with its scales
+    if job.precision != "fp8":
+        return 0
+    quantised = 0 if gathered_weight_bytes(job) == 1 else 1
+    transposed = 0 if 10 <= gpu.capability[0] < 12 else 1  # only the data-centre Blackwells read either layout
+    return quantised + transposed
+
+
+def _uses_te_cross_entropy(job: Job) -> bool:
+    if not job.te_layers or job.deterministic or job.knobs.cross_entropy_loss_fusion is False:
+        return False
+    if job.knobs.cross_entropy_fusion_impl is None:  # our recipes take it for benchmarks only
+        return job.synthetic_data or not job.recipe
+    return job.knobs.cross_entropy_fusion_impl == "te"
+
+
 def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
     logits = layout.tokens_per_micro_batch(job) * job.model.vocab / layout.tp
     # TE's cross-entropy writes the gradient over the logits; Megatron's own works on an fp32 copy.
-    copy = 0 if job.te_layers and job.knobs.cross_entropy_fusion_impl != "native" else 4 * logits
+    copy = 0 if _uses_te_cross_entropy(job) else 4 * logits
+    if copy and job.precision == "fp16":  # its gradient comes in bf16, and is cast
+        copy += 2 * logits
     deferred = min(overlaps.deferred_micro_batches, layout.micro_batches(job))
     return max(1, deferred) * (logits * value_bytes(job) + hidden_state_bytes(job, layout)) + copy
 

@@ -1,6 +1,8 @@
 """Which communication runs beside compute: the part of a plan's settings that the estimates depend on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.hardware import Gpu
@@ -37,3 +39,18 @@ def usual_overlaps(job: Job, gpu: Gpu, layout: Layout, context: Context | None =
     replicated = layout.replicas > 1
     context = context or usual_context(job, layout)
     return Overlaps(tp=tp, p2p=layout.interleaved, grad_reduce=replicated, param_gather=replicated, context=context)
+
+
+def overlaps_in_force(job: Job, layout: Layout, settings: Mapping[str, Any], context: Context) -> Overlaps:
+    """What a plan's settings come to."""
+    limit, micro_batches = settings["wgrad_deferral_limit"], layout.micro_batches(job)
+    deferred = min(limit, micro_batches) if limit > 0 else micro_batches
+    return Overlaps(
+        tp=settings["tp_comm_overlap"],
+        p2p=settings["overlap_p2p_comm"],
+        grad_reduce=settings["overlap_grad_reduce"],
+        param_gather=settings["overlap_param_gather"],
+        bucket_size=settings["bucket_size"],
+        deferred_micro_batches=deferred if settings["defer_embedding_wgrad_compute"] else 0,
+        context=context,
+    )

@@ -33,21 +33,26 @@ def expert_replicas(layout: Layout) -> int:
     return max(1, layout.gpus // (layout.etp * layout.ep * layout.pp))
 
 
-def distinct_stages(job: Job, layout: Layout) -> list[Stage]:
-    """The first stage, the second and the last. The others do the second's work with fewer micro-batches in flight."""
-    pp = layout.pp
+def stage_at(job: Job, layout: Layout, rank: int) -> Stage:
+    pp, knobs = layout.pp, job.knobs
+    first, last = knobs.num_layers_in_first_pipeline_stage, knobs.num_layers_in_last_pipeline_stage
+    middle = (layout.pipeline_slots(job) - (first or 0) - (last or 0)) / max(1, pp - bool(first) - bool(last))
+    if pp == 1:
+        layers, embeddings = float(job.model.layers), 1 if job.model.tied_embeddings else 2
+    elif rank == 0:
+        layers, embeddings = first or middle - layout.embedding_as_layer, 1
+    elif rank == pp - 1:
+        layers, embeddings = last or middle - layout.loss_as_layer, 1
+    else:
+        layers, embeddings = middle, 0
     dense, experts = layer_parameters(job, layout)
     embedding = embedding_parameters(job, layout)
-    if pp == 1:
-        count = job.model.layers
-        return [Stage(0, count, True, count * dense, count * experts, embedding * (2 - job.model.tied_embeddings))]
-    first, last = job.knobs.num_layers_in_first_pipeline_stage, job.knobs.num_layers_in_last_pipeline_stage
-    middle = (layout.pipeline_slots(job) - (first or 0) - (last or 0)) / max(1, pp - bool(first) - bool(last))
-    layers = {1: middle, 0: first or middle - layout.embedding_as_layer, pp - 1: last or middle - layout.loss_as_layer}
-    return [
-        Stage(rank, count, rank == pp - 1, count * dense, count * experts, embedding * (rank in (0, pp - 1)))
-        for rank, count in sorted(layers.items())
-    ]
+    return Stage(rank, layers, rank == pp - 1, layers * dense, layers * experts, embeddings * embedding)
+
+
+def distinct_stages(job: Job, layout: Layout) -> list[Stage]:
+    """The first stage, the second and the last. The others do the second's work with fewer micro-batches in flight."""
+    return [stage_at(job, layout, rank) for rank in sorted({0, min(1, layout.pp - 1), layout.pp - 1})]
 
 
 def recomputed_layers(stage: Stage, layout: Layout) -> float:
@@ -65,4 +70,4 @@ def gradient_bytes(job: Job) -> int:
 
 def gathered_weight_bytes(job: Job) -> int:
     """Of a layer's weight as data parallelism gathers it. MXFP8 gathers in bf16 and quantises afterwards."""
-    return 1 if job.precision == "fp8" else value_bytes(job)
+    return 1 if job.precision == "fp8" and job.knobs.fp8_param_gather is not False else value_bytes(job)

@@ -45,6 +45,11 @@ def current() -> RankGroups:
     return _current
 
 
+def keep_until_exit() -> None:
+    """For groups that a CUDA graph will capture: NCCL waits for that graph's end before it frees one."""
+    _created.clear()
+
+
 def create(context: Context, tp: int, nccl_file: str | None = None) -> RankGroups:
     """Collective: every rank creates every group, its own or not, in one order."""
     global _current

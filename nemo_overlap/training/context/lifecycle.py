@@ -22,6 +22,8 @@ def prepare(plan: Plan, parts: Parts, model: Any) -> None:
     if context.size == 1:
         return
     groups.create(context, plan.layout.tp, get(parts.strategy, "nccl_communicator_config_path"))
+    if plan.layout.cuda_graphs:
+        groups.keep_until_exit()
 
     values: dict[str, Any] = {
         "cp_comm_type": context.comm_type,

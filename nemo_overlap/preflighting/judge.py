@@ -1,0 +1,100 @@
+"""Holds the ranks' traces against the plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from nemo_overlap.plan.capacity import can_estimate
+from nemo_overlap.plan.estimate.memory import estimate_stage_memory, with_head_room_gib
+from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
+from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.plan import Plan
+from nemo_overlap.preflighting.result import Outcome, Preflight, RankTrace
+
+# The collectives that show each overlap: their kind, and their operations.
+_EVIDENCE = {
+    "tp_comm_overlap": ("tp", ("userbuffer_all_gather", "userbuffer_reduce_scatter")),
+    "overlap_p2p_comm": ("pp", ("send", "receive")),
+    "overlap_grad_reduce": ("dp", ("reduce_scatter", "all_reduce")),
+    "overlap_param_gather": ("dp", ("all_gather",)),
+}
+
+
+def judge(plan: Plan, outcomes: Sequence[Outcome]) -> Preflight:
+    stages = sorted((outcome.trace for outcome in outcomes if outcome.trace), key=lambda trace: trace.stage)
+    ranks = [_with_estimate(plan, trace) for trace in stages if trace.micro_batches]
+    findings = [*plan.findings, *(finding for outcome in outcomes for finding in outcome.findings)]
+    findings += _memory_findings(plan, ranks)
+    findings += _weight_findings(ranks)
+    if len(stages) == plan.layout.pp:  # these two need every stage's answer
+        findings += _layer_findings(plan, stages)
+        findings += _overlap_findings(plan, ranks)
+    return Preflight(plan, tuple(dict.fromkeys(findings)), tuple(ranks), tuple(stages))
+
+
+def _with_estimate(plan: Plan, trace: RankTrace) -> RankTrace:
+    job, gpu, layout = plan.job, GPUS[plan.gpu], plan.layout
+    if not can_estimate(job, gpu):
+        return trace
+    overlaps = overlaps_in_force(job, layout, plan.settings, plan.context)
+    return replace(trace, estimated_memory_gib=estimate_stage_memory(job, gpu, layout, overlaps, trace.stage).total_gib)
+
+
+def _memory_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Finding]:
+    if not ranks:
+        return
+    fullest, memory_gib = max(ranks, key=lambda trace: trace.peak_memory_gib), GPUS[plan.gpu].memory_gib
+    held = (
+        f"Rank {fullest.rank} holds {fullest.peak_memory_gib:.1f} GiB at its peak, of {memory_gib} on one {plan.gpu}."
+    )
+    plan_warns = any(finding.code == "memory-tight" for finding in plan.findings)
+    if fullest.peak_memory_gib > memory_gib:
+        yield error("peak-does-not-fit", f"{held} Add recompute_layers or nodes, or see `nemo-overlap search`.")
+    elif with_head_room_gib(fullest.peak_memory_gib) > memory_gib and not plan_warns:
+        way_out = "If it runs out, add recompute_layers or nodes."
+        yield warning("memory-tight", f"{held} Little is left for CUDA, NCCL and fragmentation. {way_out}")
+
+
+def _weight_findings(ranks: Sequence[RankTrace]) -> Iterator[Finding]:
+    if stale := next((trace for trace in ranks if not trace.weights_updated), None):
+        names = stale.stale_weights
+        which = f"{len(names)} trainable weights, such as {names[0]}" if names else "any weight"
+        message = (
+            f"On rank {stale.rank}, the optimizer's step does not change {which}. The job would run, and not learn "
+            "them. Check the optimizer's settings, and freeze any weight that the forward pass does not use."
+        )
+        yield error("weights-not-updated", message)
+
+
+def _layer_findings(plan: Plan, stages: Sequence[RankTrace]) -> Iterator[Finding]:
+    counts = [stage.layers for stage in stages if stage.layers is not None]
+    if len(counts) == len(stages) and sum(counts) < plan.job.model.layers:
+        message = (
+            f"The stages hold {' + '.join(map(str, counts))} = {sum(counts)} layers, and the model has "
+            f"{plan.job.model.layers}. Choose pp, vp and end stages that divide the layers, and check the layer spec."
+        )
+        yield error("layers-missing", message)
+
+
+def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Finding]:
+    for setting in (*_EVIDENCE, "defer_embedding_wgrad_compute"):
+        if plan.settings[setting] and not _happened(setting, ranks):
+            message = (
+                f"The plan has {setting}=True, and the run did not do it. Look for a callback, a plugin or a layer "
+                "spec that turns it off, or set it to False."
+            )
+            yield error("overlap-missing", message)
+
+
+def _happened(setting: str, ranks: Sequence[RankTrace]) -> bool:
+    if setting == "defer_embedding_wgrad_compute":
+        return any(trace.deferred for trace in ranks)
+    kind, operations = _EVIDENCE[setting]
+    shown = [
+        any(c.kind == kind and c.op in operations and c.overlapped is not False for c in trace.collectives)
+        for trace in ranks
+    ]
+    if kind != "dp":
+        return all(shown)
+    # Megatron cuts only the first stage into buckets, and a single bucket has nothing to hide behind.
+    return any(shown) or all(trace.gradient_buckets == 1 for trace in ranks)

@@ -1,0 +1,135 @@
+"""The callback that shortens a preflight's steps, ends it after two, and notes what the rank does."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch.callbacks import Callback
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer.transformer_block import TransformerBlock
+
+from nemo_overlap.emulator import collectives
+from nemo_overlap.emulator.memory import USAGE
+from nemo_overlap.emulator.native import userbuffers
+from nemo_overlap.plan.estimate.memory import GIB
+from nemo_overlap.plan.findings import Finding
+from nemo_overlap.plan.plan import Plan
+from nemo_overlap.preflighting.changes import STEPS, fewest_micro_batches, micro_batches_for_peak
+from nemo_overlap.preflighting.result import Collectives, RankTrace
+from nemo_overlap.preflighting.updates import WeightUpdates
+from nemo_overlap.training.callback import CommOverlapCallback
+
+# By how the description of a process group begins: Megatron's, ours, and the userbuffers'.
+_KINDS = {
+    "tp": ("TENSOR_MODEL_PARALLEL", "EXPERT_TENSOR_PARALLEL", userbuffers.GROUP),
+    "pp": ("PIPELINE_MODEL_PARALLEL",),
+    "cp": ("CONTEXT_PARALLEL", "HIERARCHICAL_CONTEXT_PARALLEL", "cp_"),
+    "dp": ("DATA_PARALLEL", "INTRA_PARTIAL_", "INTER_PARTIAL_", "EXPERT_DATA_PARALLEL"),
+    "ep": ("EXPERT_MODEL_PARALLEL", "EXPERT_TENSOR_AND_MODEL_PARALLEL"),
+}
+
+
+class Observer(Callback):
+    """`report` ends the process, with the exception that it is given or else with the trace."""
+
+    def __init__(self, plan: Plan, steps: bool, report: Callable[[BaseException | None], None]) -> None:
+        self._plan, self._steps, self._report = plan, steps, report
+        self._trace = RankTrace(rank=0, stage=0)
+        self._updates: WeightUpdates | None = None
+        self._callbacks: list[Any] = []
+
+    def trace(self) -> RankTrace:
+        trace = replace(self._trace, peak_memory_gib=USAGE.peak / GIB)
+        if self._updates:
+            stale = self._updates.stale()
+            trace = replace(trace, stale_weights=stale, weights_updated=self._updates.stepped and not stale)
+        return trace
+
+    def findings(self) -> list[Finding]:
+        """What the trainer's own plan warns of, with the real configs before it."""
+        plans = [each.plan for each in self._callbacks if isinstance(each, CommOverlapCallback) and each.plan]
+        known = {finding.code for finding in self._plan.findings}
+        return [f for plan in plans for f in plan.findings if f.level == "warning" and f.code not in known]
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        chunks, self._callbacks = list(trainer.strategy.megatron_parallel), trainer.callbacks
+        self._trace.rank, self._trace.stage = trainer.global_rank, parallel_state.get_pipeline_model_parallel_rank()
+        self._trace.layers = _count_layers(chunks)
+        buffers = [buffer for chunk in chunks for buffer in _gradient_buffers(chunk)]
+        self._trace.gradient_buckets = max((len(buffer.buckets) for buffer in buffers), default=0)
+        self._shorten_steps(trainer)
+        self._watch_deferral()
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._steps:
+            self._report(None)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        if not self._steps:
+            self._report(None)
+        self._updates = self._updates or WeightUpdates(list(trainer.strategy.megatron_parallel))
+        collectives.LOG.clear()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        collectives.settle()
+        self._trace.collectives = _by_kind(collectives.LOG)
+        if self._plan.layout.cuda_graphs and trainer.global_step == 1 and self._updates:
+            # A replay allocates nothing, so the first step stands for all. It ran before Adam had any state.
+            USAGE.peak += self._updates.new_state_bytes
+        trainer.should_stop = trainer.global_step >= STEPS
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._trace.validated = not trainer.sanity_checking
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._trace.saved = True
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._report(exception)  # Lightning's teardown could fail too, and hide it
+
+    def _shorten_steps(self, trainer: Any) -> None:
+        sampler, plan = trainer.strategy.data_sampler, self._plan
+        full_length = sampler.on_megatron_step_start
+        for_peak = micro_batches_for_peak(plan, self._trace.stage)
+
+        def shortened(step: Any) -> Any:
+            # Graphs are captured in the order of the first step, which every later one must repeat.
+            at_peak = plan.layout.cuda_graphs or (trainer.training and trainer.global_step > 0)
+            count = for_peak if at_peak else fewest_micro_batches(plan)
+            if trainer.training:
+                self._trace.micro_batches = count
+            return replace(full_length(step), num_microbatches=count)
+
+        sampler.on_megatron_step_start = shortened
+
+    def _watch_deferral(self) -> None:
+        drain = schedules.drain_embedding_wgrad_compute
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self._trace.deferred = True
+            return drain(*args, **kwargs)
+
+        schedules.drain_embedding_wgrad_compute = watched
+
+
+def _count_layers(chunks: list[Any]) -> int | None:
+    blocks = [module for chunk in chunks for module in chunk.modules() if isinstance(module, TransformerBlock)]
+    return sum(len(block.layers) for block in blocks) if len(blocks) == len(chunks) else None
+
+
+def _gradient_buffers(chunk: Any) -> list[Any]:
+    """Those of Megatron's DDP; none under FSDP."""
+    wrapper = vars(chunk.module)
+    return [*wrapper["buffers"], *wrapper["expert_parallel_buffers"]] if "bucket_groups" in wrapper else []
+
+
+def _by_kind(calls: list[collectives.Call]) -> list[Collectives]:
+    sizes = defaultdict(list)
+    for call in calls:
+        kind = next((kind for kind, beginnings in _KINDS.items() if call.group.startswith(beginnings)), "other")
+        operation = f"userbuffer_{call.operation}" if call.group == userbuffers.GROUP else call.operation
+        sizes[kind, operation, call.overlapped].append(call.size)
+    found = [Collectives(kind, op, len(each), sum(each), overlapped) for (kind, op, overlapped), each in sizes.items()]
+    return sorted(found, key=lambda each: ([*_KINDS, "other"].index(each.kind), -each.bytes))

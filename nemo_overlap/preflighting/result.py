@@ -1,0 +1,93 @@
+"""What a preflight found, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from nemo_overlap.plan.findings import Finding
+from nemo_overlap.plan.plan import Plan
+
+LIMIT = "emulator-limit"
+UNSEEN = (
+    "what kernels compute, and whether they exist for this GPU",
+    "the order of work on streams",
+    "NCCL, the network, and whether the ranks' collectives match",
+    "time",
+    "fragmentation, and the memory of CUDA, NCCL and CUDA graphs' pools",
+    "your data, and the checkpoint that the job starts from",
+)
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """Those of one kind in the second step."""
+
+    kind: str  # tp, pp, cp, dp, ep or other
+    op: str
+    count: int
+    bytes: int
+    overlapped: bool | None  # None: it depends on streams, which the emulator does not model
+
+
+@dataclass
+class RankTrace:
+    rank: int
+    stage: int
+    layers: int | None = None  # None where the model is not built from Megatron's decoder layers
+    micro_batches: int = 0  # in the second step; 0 for a rank that was only built
+    peak_memory_gib: float = 0.0
+    estimated_memory_gib: float | None = None
+    weights_updated: bool = False
+    stale_weights: list[str] = field(default_factory=list)
+    gradient_buckets: int = 0  # the most in one buffer
+    deferred: bool = False
+    validated: bool = False
+    saved: bool = False
+    collectives: list[Collectives] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one rank's process."""
+
+    trace: RankTrace | None  # None if it did not get to its end
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """The answer of `preflight`.
+
+    Attributes:
+        findings: those of the plan, and then those of the run.
+        ranks: the ranks that were stepped.
+        stages: every pipeline stage that was built, by its first or last rank.
+    """
+
+    plan: Plan
+    findings: tuple[Finding, ...]
+    ranks: tuple[RankTrace, ...] = ()
+    stages: tuple[RankTrace, ...] = ()
+
+    @property
+    def verdict(self) -> Literal["passed", "failed", "undecided"]:
+        """Undecided: nothing is known to be wrong, but the emulator could not take the job to its end."""
+        if any(finding.level == "error" for finding in self.findings):
+            return "failed"
+        return "undecided" if any(finding.code == LIMIT for finding in self.findings) else "passed"
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "passed"
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `nemo-overlap preflight --json` prints; docs/preflight.md describes it."""
+        return {
+            "format": 1,
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "findings": list(map(asdict, self.findings)),
+            "plan": self.plan.to_dict(),
+            "ranks": list(map(asdict, self.ranks)),
+            "stages": [{"stage": stage.stage, "layers": stage.layers} for stage in self.stages],
+            "unseen": list(UNSEEN),
+        }

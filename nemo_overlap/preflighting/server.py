@@ -1,0 +1,52 @@
+"""The worker's side: puts Transformer Engine's Python under NeMo, and answers one order after another."""
+
+import contextlib
+import gc
+import runpy
+import sys
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from nemo_overlap.emulator import te_import
+from nemo_overlap.plan.findings import JobError
+from nemo_overlap.plan.plan import Plan
+from nemo_overlap.preflighting.order import Named, Stages, Submitted, stages_to_step
+from nemo_overlap.preflighting.result import Outcome
+from nemo_overlap.preflighting.watchdog import run_watched
+
+
+def main(descriptor: str, te_source: str, folder: str) -> None:
+    te_import.intercept(Path(te_source))
+    connection = Connection(int(descriptor))
+    with contextlib.suppress(EOFError):  # the caller has gone
+        while True:
+            job, stages = connection.recv()
+            try:
+                connection.send(_answer(job, stages, Path(folder)))
+            except JobError as problem:
+                connection.send(problem)
+
+
+def _answer(job: Submitted | Named, asked: Stages, folder: Path) -> tuple[Plan, list[Outcome]]:
+    # Only now may Megatron be imported.
+    from nemo_overlap import recipes
+    from nemo_overlap.preflighting.rank import run_rank
+    from nemo_overlap.preflighting.submit import submit
+
+    gc.freeze()  # a collection in a rank would otherwise copy every page of the libraries
+    if isinstance(job, Named):
+        job = submit(getattr(recipes, job.recipe)(**job.keys), None, job.env)
+    plan = job.plan
+    if not plan.ok:
+        return plan, []
+    if job.script:  # as NeMo-Run does on a node
+        defined = runpy.run_path(job.script, run_name="__external_main__")
+        vars(sys.modules["__main__"]).update({name: v for name, v in defined.items() if not name.startswith("__")})
+
+    stepped, pp = stages_to_step(plan, asked), plan.layout.pp
+    ranks = {}
+    for stage in sorted(range(pp), key=lambda stage: (stage not in stepped, -stage)):  # the slowest first
+        rank = plan.layout.gpus - 1 if 0 < stage == pp - 1 else stage * job.ranks_per_stage
+        ranks[rank] = partial(run_rank, job, rank, stage in stepped, folder)
+    return plan, run_watched(ranks)

@@ -1,0 +1,171 @@
+"""The GPU job's own code path, on CPU ranks: Transformer Engine's layers, userbuffers, loss and optimizer."""
+
+import os
+import re
+import runpy
+import signal
+
+import pytest
+from nemo.collections.llm.gpt.model.base import default_layer_spec
+
+from nemo_overlap import JobError, recipes
+from nemo_overlap.plan import job_rules
+from nemo_overlap.recipes import gpt3_175b_perf, llama3_8b_perf, llama3_70b_perf, nemotron3_8b_perf
+from nemo_overlap.training import gradient_sync
+from tests.support.commands import ROOT, command
+from tests.support.emulated import in_own_process
+from tests.support.training import NO_OVERLAP, adding, train
+
+MAIN_JOB = dict(tp=2, num_gpus_per_node=8)
+ALL_OFF = dict(NO_OVERLAP, tp_comm_overlap=False)
+FSDP = dict(fsdp=True, num_gpus_per_node=2)
+DRAINS = "drains of deferred embedding gradients"
+USERBUFFERS = {
+    *("ring userbuffer all-gathers", "pipelined userbuffer reduce-scatters"),
+    *("bulk userbuffer all-gathers", "bulk userbuffer reduce-scatters"),
+}
+DP = {"asynchronous gradient reduce-scatters", "asynchronous parameter all-gathers"}
+PP = {"asynchronous pipeline exchanges"}
+
+
+def emulated(factory, edit=None, **keys):
+    return in_own_process(train, factory, edit, emulate=True, **keys)
+
+
+def assert_same_training(one, other):
+    """bf16 keeps 8 bits, or 0.4%. Rounding then differs with the order of sums, and each large step amplifies it."""
+    assert one.norms[0] == pytest.approx(other.norms[0], rel=4e-3)
+    assert one.losses[:2] == pytest.approx(other.losses[:2], rel=4e-4)
+    assert one.losses == pytest.approx(other.losses, rel=4e-3)
+
+
+@pytest.fixture(scope="module")
+def main_job():
+    return emulated(llama3_70b_perf, **MAIN_JOB)
+
+
+def test_every_overlap_is_on_and_changes_nothing(main_job):
+    off = emulated(llama3_70b_perf, **MAIN_JOB, **ALL_OFF)
+    assert set(main_job.issued) - set(off.issued) == USERBUFFERS | DP | PP | {DRAINS}
+    assert main_job.losses[-1] < main_job.losses[0] - 1
+    assert_same_training(main_job, off)
+
+
+def kill_after_the_save(recipe):
+    def kill(trainer, *_):
+        trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
+        if trainer.global_step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    adding(on_train_batch_start=kill)(recipe)
+
+
+def test_a_killed_run_resumes_exactly(main_job, tmp_path):
+    keys = dict(MAIN_JOB, dir=tmp_path, save_every=2)
+    with pytest.raises(RuntimeError, match="ended with status -9"):
+        emulated(llama3_70b_perf, kill_after_the_save, **keys)
+    resumed = emulated(llama3_70b_perf, **keys)
+    assert (resumed.losses, resumed.norms) == (main_job.losses[2:], main_job.norms[2:])
+
+
+def test_the_nemo_command_trains_the_main_job_on_real_text(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/rehearse_on_text.py"))
+    example["tokenise"](ROOT / "docs/overlap.md", tmp_path / "text")
+    data = f"data_path={tmp_path}/text, tokenizer={example['TOKENIZER']}, max_steps=5"
+    factory = f"llama3_70b_perf(rehearse=True, emulate=True, tp=2, num_gpus_per_node=8, {data})"
+    done = command("nemo", "llm", "pretrain", "--factory", factory, "-y", cwd=tmp_path)
+    said = done.stdout + done.stderr
+    assert done.returncode == 0, said
+    losses = [float(loss) for loss in re.findall(r"loss: (\d+\.\d{4})\b", said)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0] - 1
+    shown = (*USERBUFFERS, *DP, *PP, DRAINS, "fusion_impl=native", "use_precision_aware_optimizer=True")
+    assert [text for text in shown if text not in said] == []
+    assert set(re.findall(r"(\w+)=\S+  # \(user\)", said)) == {"tp"}  # and none of the recipe's own settings
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "overlaps"),
+    [
+        ("llama3_70b_perf", dict(num_gpus_per_node=1), set()),
+        ("gpt3_175b_perf", dict(tp=2), USERBUFFERS | PP | {DRAINS}),
+        ("nemotron4_340b_perf", dict(tp=2), USERBUFFERS | PP | {DRAINS}),
+        ("mixtral_8x7b_perf", {}, DP | PP | {"blocking expert all-to-alls"}),
+        ("llama3_8b_perf", dict(cp=2, num_gpus_per_node=2, cp_algorithm="ring"), DP),
+        ("llama3_8b_perf", dict(cp=2, num_gpus_per_node=2, cp_algorithm="ulysses"), DP),
+        ("llama3_8b_perf", dict(cp=4, cp_algorithm="double_ring"), DP),
+        ("llama3_8b_perf", dict(num_gpus_per_node=1, offload_layers=2), set()),
+    ],
+)
+def test_each_family_trains_as_megatrons_own_layers_do(name, keys, overlaps):
+    """Those run in plain torch, on one rank, and so check the emulator's kernels too."""
+    factory = getattr(recipes, name)
+    run = emulated(factory, max_steps=2, **keys)
+    assert overlaps <= set(run.issued)
+    assert run.losses[1] < run.losses[0] - 0.1
+    # An expert's load is balanced over each rank's own tokens, so that layout must stay.
+    reference = train(factory, max_steps=2, precision="bf16", num_gpus_per_node=4 if "mixtral" in name else 1)
+    assert run.norms[0] == pytest.approx(reference.norms[0], rel=1e-2)
+    assert run.losses == pytest.approx(reference.losses, rel=4e-3)
+
+
+def draw_weights_on_the_gpu(recipe):
+    """So that a run with FSDP and one without start alike."""
+    config = recipe.model.config
+    config.transformer_layer_spec = default_layer_spec
+    config.use_cpu_initialization = config.init_model_with_meta_device = False
+
+
+@pytest.fixture(scope="module")
+def replicated():
+    return emulated(llama3_8b_perf, draw_weights_on_the_gpu, max_steps=2, num_gpus_per_node=2, pp=1)
+
+
+@pytest.mark.parametrize("keys", [{}, {"buffer_registration": True}, {"grad_reduce_in_fp32": True}])
+def test_fsdp_trains_as_replicas_do(replicated, keys):
+    assert_same_training(emulated(llama3_8b_perf, draw_weights_on_the_gpu, max_steps=2, **FSDP, **keys), replicated)
+
+
+def without_our_averaging(recipe):
+    gradient_sync.average_fsdp_gradients = lambda chunk: None
+    draw_weights_on_the_gpu(recipe)
+
+
+def test_without_our_correction_fsdp_weighs_micro_batches_wrongly(replicated):
+    """If this ever fails, Megatron has mended its scaling, and `average_fsdp_gradients` can go."""
+    wrong = emulated(llama3_8b_perf, without_our_averaging, max_steps=1, **FSDP)
+    assert wrong.norms[0] != pytest.approx(replicated.norms[0], rel=2e-2)
+
+
+@pytest.mark.parametrize("factory", [llama3_8b_perf, gpt3_175b_perf])
+def test_fsdp_learns_from_the_meta_device_and_ends(factory):
+    losses = emulated(factory, tp=2, fsdp=True, buffer_registration=True).losses
+    assert losses[-1] < losses[0] - 0.5
+
+
+def allow_fsdp_to_save(recipe):
+    job_rules.why_not_fsdp = lambda job: None
+
+
+def allow_it_and_kill(recipe):
+    allow_fsdp_to_save(recipe)
+    adding(on_train_batch_start=lambda trainer, *_: trainer.global_step == 3 and os.kill(os.getpid(), 9))(recipe)
+
+
+@pytest.mark.parametrize("factory", [llama3_8b_perf, nemotron3_8b_perf], ids=["gated", "ungated"])
+def test_nemo_cannot_resume_under_fsdp(factory, tmp_path):
+    """If this ever fails, upstream can, and a job that saves may have FSDP."""
+    keys = dict(FSDP, dir=tmp_path, save_every=2, max_steps=4)
+    with pytest.raises(RuntimeError, match="status -9"):
+        emulated(factory, allow_it_and_kill, **keys)
+    assert list(tmp_path.rglob("step=1-last/*.distcp"))
+    try:
+        resumed = emulated(factory, allow_fsdp_to_save, **keys).losses
+    except RuntimeError:
+        resumed = None
+    assert resumed != emulated(factory, **FSDP, max_steps=4).losses[2:]
+
+
+def test_a_process_that_has_imported_nemo_is_told_how_to_emulate():
+    with pytest.raises(JobError, match="must be set up before NeMo is imported"):
+        train(llama3_70b_perf, emulate=True)
