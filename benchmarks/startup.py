@@ -3,6 +3,7 @@
 python -m benchmarks.startup
 """
 
+import contextlib
 import os
 import statistics
 import subprocess
@@ -10,6 +11,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import psutil
 
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
 from nemo_overlap.plan.from_keys import describe
@@ -22,6 +25,7 @@ DRY_RUN = [str(BIN / "nemo"), "llm", "pretrain", "--dryrun", "-y", "--factory"]
 COMMANDS = {
     "stock dry run": [*DRY_RUN, "llama3_70b"],
     "our dry run": [*DRY_RUN, "llama3_70b_perf"],
+    "preflight": [str(BIN / "nemo-overlap"), "preflight", "llama3_70b_perf", "--gpu", "h100"],
     "list": [str(BIN / "nemo-overlap"), "list"],
     "explain": [str(BIN / "nemo-overlap"), "explain", "llama3_70b_perf", "--gpu", "h100"],
     "explain, with a search": [str(BIN / "nemo-overlap"), "explain", "mixtral_8x22b_perf", "--gpu", "a100"],
@@ -37,6 +41,17 @@ def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
     if status:
         raise RuntimeError(f"{' '.join(command)} failed")
     return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def together_mb(command: list[str]) -> float:
+    """The peak of a command and all its processes, with shared pages counted once. Sampling slows it, so it is apart."""
+    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_full_info().pss for member in family))
+        time.sleep(0.2)
+    return peak / 2**20
 
 
 def main() -> None:
@@ -56,6 +71,7 @@ def main() -> None:
         seconds, memory = zip(*runs, strict=True)
         spread, median = f"{min(seconds):.2f}-{max(seconds):.2f}", statistics.median(seconds)
         print(f"{name:24}{median:9.2f}{spread:>14}{max(memory):6.0f}{median / stock:9.3f}")
+    print(f"preflight, with its worker and ranks: {together_mb(COMMANDS['preflight']):.0f} MB")
 
 
 if __name__ == "__main__":

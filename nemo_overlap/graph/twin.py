@@ -9,8 +9,8 @@ import torch
 from nemo_overlap.graph.callbacks import DEFAULT_SEED
 from nemo_overlap.plan.job import Job
 from nemo_overlap.rehearsal.data import CountingData
-from nemo_overlap.rehearsal.emulated import emulated_accelerator
-from nemo_overlap.rehearsal.layers import cpu_layer_spec, emulated_layer_spec
+from nemo_overlap.rehearsal.emulated import emulated_accelerator, emulated_layers
+from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
 
@@ -81,8 +81,8 @@ def _use_the_cpu(graph: Any, keys: dict[str, Any]) -> None:
 
 
 def _use_the_emulated_gpu(graph: Any, keys: dict[str, Any]) -> None:
-    # Fiddle builds the accelerator before the trainer, which then finds a GPU.
+    # FSDP draws the weights itself, as it shards each layer.
+    seed = None if keys.get("fsdp") else keys.get("seed", DEFAULT_SEED)
+    graph.model.config.transformer_layer_spec = run.Config(emulated_layers, seed=seed)
+    graph.model.config.use_cpu_initialization = seed is not None
     graph.trainer.accelerator = run.Config(emulated_accelerator)
-    if not keys.get("fsdp"):  # FSDP draws the weights itself, as it shards each layer
-        layer_spec = run.Partial(emulated_layer_spec, seed=keys.get("seed", DEFAULT_SEED))
-        fdl.assign(graph.model.config, use_cpu_initialization=True, transformer_layer_spec=layer_spec)

@@ -92,6 +92,8 @@ def _expert_errors(job: Job, layout: Layout) -> Iterator[Finding]:
             f"{layout.gpus} GPUs must divide by ETP x EP x PP = {layout.etp} x {ep} x {layout.pp} = {size}. "
             "Change one of them, or num_nodes.",
         )
+    if layout.fsdp and ep > 1:
+        yield error("fsdp-with-experts", f"Megatron's FSDP cannot spread experts, and EP is {ep}. Set fsdp=false.")
     if experts and layout.tp > 1 and not layout.sequence_parallel:
         yield error(
             "experts-need-sequence-parallel",

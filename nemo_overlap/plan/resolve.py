@@ -52,8 +52,9 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
         ledger.findings.append(error("no-layout", f"{message} {advice}".strip()))
     _explain_fixed_values(job, ledger)
 
-    companions = decide_companions(job, layout, ledger) | decide_repairs(job, layout, ledger)
-    complete = replace(job, knobs=replace(job.knobs, **companions))
+    companions = decide_companions(job, layout, ledger)
+    companions |= decide_repairs(_with_knobs(job, companions), layout, ledger)
+    complete = _with_knobs(job, companions)
     decide_tensor_overlap(complete, hardware, layout, ledger)
     context = decide_context(complete, hardware, layout, ledger)
     decide_p2p(complete, layout, ledger)
@@ -100,6 +101,10 @@ def resolve_before_launch(job: Job, request: Request, inherited_env: Mapping[str
         return replace(able, findings=(*able.findings, remark))
     first = resolve(job, nodes[0], request)
     return replace(first, findings=(*first.findings, error("no-gpu-can-run", f"No known GPU can run this: {names}.")))
+
+
+def _with_knobs(job: Job, values: Mapping[str, Any]) -> Job:
+    return replace(job, knobs=replace(job.knobs, **values))
 
 
 def _explain_fixed_values(job: Job, ledger: Ledger) -> None:

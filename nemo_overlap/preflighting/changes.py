@@ -20,7 +20,7 @@ from nemo_overlap.plan.estimate.activations import chunks_in_flight
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.plan import Plan
 from nemo_overlap.preflighting.submit import RUN_FOLDER
-from nemo_overlap.training.fields import class_of, get, has, is_a
+from nemo_overlap.training.fields import class_of, get, has, is_a, passed
 from nemo_overlap.training.starting_point import StartingPoint
 
 STEPS = 2  # Adam's state appears at the end of the first
@@ -73,6 +73,8 @@ def _use_synthetic_tokens(recipe: Any, plan: Plan) -> None:
         num_val_samples=10 * job.global_batch_size,
         num_workers=0,
     )
+    if get(recipe, "tokenizer") == "model":  # in fine-tuning it comes with the checkpoint, which is not restored
+        recipe.model.tokenizer = tokenizer
     if job.ragged_batches:  # these tokens are not, and the callback must not take that as a chance
         keep_settings(recipe, {"tp_comm_overlap": plan.settings["tp_comm_overlap"]})
 
@@ -93,7 +95,7 @@ def _stay_in_the_working_folder(recipe: Any) -> None:
     places += [(saver, "dirpath") for saver in _savers(recipe)]
     places += [(logger, "save_dir") for logger in (*loggers, *as_list(get(recipe.trainer, "logger")))]
     for node, name in places:
-        if get(node, name):
+        if passed(node).get(name):
             setattr(node, name, RUN_FOLDER)
     if get(log, "name"):
         log.name = log.name.replace("/", "_")  # as a path, it could lead out of the folder
@@ -104,8 +106,6 @@ def _validate_and_save_after_the_steps(recipe: Any) -> None:
     if 0 < get(trainer, "max_steps", -1) < STEPS:
         trainer.max_steps = STEPS
     trainer.val_check_interval = STEPS
-    if get(trainer, "limit_val_batches") != 0:
-        trainer.limit_val_batches = 1
     for saver in _savers(recipe):
         fdl.assign(saver, every_n_train_steps=STEPS, train_time_interval=None, every_n_epochs=None)
 

@@ -78,7 +78,7 @@ def _layer_findings(plan: Plan, stages: Sequence[RankTrace]) -> Iterator[Finding
 
 def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Finding]:
     for setting in (*_EVIDENCE, "defer_embedding_wgrad_compute"):
-        if plan.settings[setting] and not _happened(setting, ranks):
+        if plan.settings[setting] and not _happened(setting, plan, ranks):
             message = (
                 f"The plan has {setting}=True, and the run did not do it. Look for a callback, a plugin or a layer "
                 "spec that turns it off, or set it to False."
@@ -86,7 +86,7 @@ def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Findin
             yield error("overlap-missing", message)
 
 
-def _happened(setting: str, ranks: Sequence[RankTrace]) -> bool:
+def _happened(setting: str, plan: Plan, ranks: Sequence[RankTrace]) -> bool:
     if setting == "defer_embedding_wgrad_compute":
         return any(trace.deferred for trace in ranks)
     kind, operations = _EVIDENCE[setting]
@@ -96,5 +96,6 @@ def _happened(setting: str, ranks: Sequence[RankTrace]) -> bool:
     ]
     if kind != "dp":
         return all(shown)
-    # Megatron cuts only the first stage into buckets, and a single bucket has nothing to hide behind.
-    return any(shown) or all(trace.gradient_buckets == 1 for trace in ranks)
+    # Megatron cuts only the first stage into buckets, and the last bucket has nothing to hide behind.
+    elements = ranks[0].gradient_elements
+    return any(shown) or (elements is not None and elements < 2 * plan.settings["bucket_size"])

@@ -58,7 +58,7 @@ class Observer(Callback):
         self._trace.rank, self._trace.stage = trainer.global_rank, parallel_state.get_pipeline_model_parallel_rank()
         self._trace.layers = _count_layers(chunks)
         buffers = [buffer for chunk in chunks for buffer in _gradient_buffers(chunk)]
-        self._trace.gradient_buckets = max((len(buffer.buckets) for buffer in buffers), default=0)
+        self._trace.gradient_elements = max((buffer.numel for buffer in buffers), default=None)
         self._shorten_steps(trainer)
         self._watch_deferral()
 
@@ -93,11 +93,14 @@ class Observer(Callback):
         sampler, plan = trainer.strategy.data_sampler, self._plan
         full_length = sampler.on_megatron_step_start
         for_peak = micro_batches_for_peak(plan, self._trace.stage)
+        # Graphs are captured in the order of the first step, which every later one must repeat.
+        otherwise = for_peak if plan.layout.cuda_graphs else fewest_micro_batches(plan)
+        # NeMo has turned these two into counts of micro-batches.
+        trainer.limit_val_batches = trainer.limit_val_batches and otherwise
+        trainer.num_sanity_val_steps = trainer.num_sanity_val_steps and otherwise
 
         def shortened(step: Any) -> Any:
-            # Graphs are captured in the order of the first step, which every later one must repeat.
-            at_peak = plan.layout.cuda_graphs or (trainer.training and trainer.global_step > 0)
-            count = for_peak if at_peak else fewest_micro_batches(plan)
+            count = for_peak if trainer.training and trainer.global_step > 0 else otherwise
             if trainer.training:
                 self._trace.micro_batches = count
             return replace(full_length(step), num_microbatches=count)

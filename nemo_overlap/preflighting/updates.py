@@ -15,6 +15,7 @@ class WeightUpdates:
     def __init__(self, chunks: list[Any]) -> None:
         self.stepped = False
         self.new_state_bytes = 0  # what the optimizers have allocated in their steps
+        self._state_bytes_before = 0
         self._weights = {name: weight for name, weight in _named_weights(chunks).items() if weight.requires_grad}
         self._without_gradient = dict.fromkeys(self._weights)
         self._unwritten: list[Any] = []
@@ -35,15 +36,17 @@ class WeightUpdates:
         self._without_gradient.pop(name, None)
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if DEVICE.written is None:
-            DEVICE.written = set()
-        self.new_state_bytes -= _state_bytes(optimizer)
+        DEVICE.written = set()
+        self._state_bytes_before = _state_bytes(optimizer)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
+        written, DEVICE.written = DEVICE.written, None
+        if written is None:  # it only wraps the optimizer that has just stepped
+            return
         shares = [share for group in optimizer.param_groups for share in group["params"] if _local(share).numel()]
         self.stepped |= bool(shares)
-        self.new_state_bytes += _state_bytes(optimizer)
-        self._unwritten += [share for share in shares if _local(share).data_ptr() not in (DEVICE.written or ())]
+        self.new_state_bytes += _state_bytes(optimizer) - self._state_bytes_before
+        self._unwritten += [share for share in shares if _local(share).data_ptr() not in written]
 
     def _name_of(self, share: Any, names: dict[int, str]) -> str:
         weight = getattr(share, "orig_param", share)  # FSDP's shares know theirs

@@ -1,30 +1,40 @@
-"""Puts a rehearsal on the emulated GPU."""
+"""Puts a rehearsal on the emulated GPU. Saved jobs name the two public functions."""
 
 import functools
+from typing import Any
+
+from nemo.collections.llm.gpt.model.base import default_layer_spec
 
 from nemo_overlap.emulator import te_import
 from nemo_overlap.emulator.device import Board
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.rehearsal import checkpoints, stand_in
+from nemo_overlap.rehearsal.layers import emulated_layer_spec
 
 # A Hopper, with room for any rehearsal and as many of them as it asks for.
 _BOARD = Board("emulated", capability=(9, 0), memory_bytes=2**40, count=1024)
 
 
+def emulated_layers(seed: int | None) -> Any:
+    """Returns the model's `transformer_layer_spec`. Without a seed, that is NeMo's own."""
+    _install()  # Fiddle builds this before the model's config, which looks for Transformer Engine
+    return default_layer_spec if seed is None else functools.partial(emulated_layer_spec, seed=seed)
+
+
 def emulated_accelerator() -> str:
-    """Emulates a GPU in this process, and returns the trainer's `accelerator`. Saved jobs name this function."""
-    if not te_import.is_intercepted():
-        message = (
-            "emulate=True must be set up before NeMo is imported, which the boot stage does. Use the `nemo` command, "
-            "or experiment.add(recipe, plugins=[PerfEnvPlugin()]), or start the script through `nemo-overlap exec`."
-        )
-        raise JobError(error("plugin-missing", message))
+    """Returns the trainer's `accelerator`. Fiddle builds this before the trainer, which looks for a GPU."""
     _install()
     return "gpu"
 
 
 @functools.cache
 def _install() -> None:
+    if not te_import.is_intercepted():
+        message = (
+            "emulate=True must be set up before NeMo is imported, which the boot stage does. Use the `nemo` command, "
+            "or experiment.add(recipe, plugins=[PerfEnvPlugin()]), or start the script through `nemo-overlap exec`."
+        )
+        raise JobError(error("plugin-missing", message))
     from nemo_overlap.emulator import gpu  # it needs Transformer Engine
 
     gpu.install(_BOARD, computes=True)

@@ -16,7 +16,7 @@ from nemo_overlap.plan.plan import Plan
 from nemo_overlap.plan.repairs import REPAIRED
 from nemo_overlap.plan.request import Request
 from nemo_overlap.plan.tables import reduce_scatter_dgrads
-from nemo_overlap.training import context, fields, gradient_sync, live_plan, ranks, userbuffers
+from nemo_overlap.training import context, fields, gradient_sync, live_plan, optimizer_state, ranks, userbuffers
 from nemo_overlap.training.fields import Parts, get
 from nemo_overlap.training.recording import record_run
 
@@ -124,6 +124,9 @@ class CommOverlapCallback(Callback):
                 gradient_sync.align_gradient_reduction(chunks)
         if chunks and self.plan and self.plan.layout.fsdp:
             gradient_sync.average_fsdp_gradients(chunks[0])
+            gradient_sync.order_fsdp_reductions(chunks[0])
+        for optimizer in trainer.optimizers:  # Lightning loads their state next
+            optimizer_state.ignore_padding_flags(optimizer)
         # The interleaved chunks have been built from this record; from here on it only goes into checkpoints.
         saved = get(get(pl_module, "__io__"), "config") if chunks else None
         context.keep_out_of_checkpoints()

@@ -57,3 +57,16 @@ def average_fsdp_gradients(chunk: Any) -> None:
     if buffers.gradient_scaling_factor is not None:  # None: the loss is divided by the tokens later, and wants sums
         for owner in (buffers, *filter(None, gradients)):
             owner.ddp_config = averaging
+
+
+def order_fsdp_reductions(chunk: Any) -> None:
+    """Has every rank reduce FSDP's buckets in the same order.
+
+    Megatron takes the last weights of a backward pass from a set, whose order differs between processes. Where those
+    lie in several buckets, as GPT-3's two embeddings do, the ranks' collectives would not match.
+    """
+    pipeline = chunk.module.module.grad_reduce_pipeline
+    if "reduce_gradients" in vars(pipeline):  # a second fit of the same model
+        return
+    reduce, bucket_of = pipeline.reduce_gradients, pipeline.buffer.param_to_param_group
+    pipeline.reduce_gradients = lambda weights, **options: reduce(sorted(weights, key=bucket_of.get), **options)

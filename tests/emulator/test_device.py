@@ -136,9 +136,12 @@ def both_adams(te):
         ours.grad, theirs.grad = gradient.cuda(), gradient.float()
         for optimizer in optimizers:
             optimizer.step()
-    return ours.float().tolist(), theirs.bfloat16().float().tolist(), start.float().tolist()
+    remainder = optimizers[0].state[ours]["master_param"]
+    master = ((ours.detach().view(torch.int16).int() << 16) + remainder.int()).view(torch.float32)
+    return master.tolist(), theirs.tolist(), ours.float().tolist()
 
 
 def test_adam_with_remainders_keeps_an_fp32_master_weight():
-    ours, theirs, start = on_gpu(both_adams, computes=True)
-    assert ours == theirs != start
+    master, adamw, weight = on_gpu(both_adams, computes=True)
+    assert master == pytest.approx(adamw, rel=1e-6, abs=1e-8)
+    assert weight == pytest.approx(adamw, rel=2**-8)

@@ -11,7 +11,7 @@ from nemo.collections.llm.gpt.model.base import default_layer_spec
 from nemo_overlap import JobError, recipes
 from nemo_overlap.plan import job_rules
 from nemo_overlap.recipes import gpt3_175b_perf, llama3_8b_perf, llama3_70b_perf, nemotron3_8b_perf
-from nemo_overlap.training import gradient_sync
+from nemo_overlap.training import gradient_sync, optimizer_state
 from tests.support.commands import ROOT, command
 from tests.support.emulated import in_own_process
 from tests.support.training import NO_OVERLAP, adding, train
@@ -68,16 +68,31 @@ def test_a_killed_run_resumes_exactly(main_job, tmp_path):
     assert (resumed.losses, resumed.norms) == (main_job.losses[2:], main_job.norms[2:])
 
 
+def without_our_loading(recipe):
+    optimizer_state.ignore_padding_flags = lambda optimizer: None
+
+
+def test_without_our_correction_the_precision_aware_optimizer_cannot_resume(tmp_path):
+    """If this ever fails, Megatron has mended its loading, and `ignore_padding_flags` can go."""
+    keys = dict(num_gpus_per_node=1, dir=tmp_path, save_every=1)
+    emulated(llama3_70b_perf, max_steps=1, **keys)
+    with pytest.raises(RuntimeError, match="ended with status 1"):
+        emulated(llama3_70b_perf, without_our_loading, max_steps=2, **keys)
+    assert len(emulated(llama3_70b_perf, max_steps=2, **keys).losses) == 1
+
+
 def test_the_nemo_command_trains_the_main_job_on_real_text(tmp_path):
     example = runpy.run_path(str(ROOT / "examples/rehearse_on_text.py"))
     example["tokenise"](ROOT / "docs/overlap.md", tmp_path / "text")
-    data = f"data_path={tmp_path}/text, tokenizer={example['TOKENIZER']}, max_steps=5"
+    data = (
+        f"data_path={tmp_path}/text, tokenizer={example['TOKENIZER']}, max_steps=8, global_batch_size=8, seq_length=16"
+    )
     factory = f"llama3_70b_perf(rehearse=True, emulate=True, tp=2, num_gpus_per_node=8, {data})"
     done = command("nemo", "llm", "pretrain", "--factory", factory, "-y", cwd=tmp_path)
     said = done.stdout + done.stderr
     assert done.returncode == 0, said
     losses = [float(loss) for loss in re.findall(r"loss: (\d+\.\d{4})\b", said)]
-    assert len(losses) == 5
+    assert len(losses) == 8
     assert losses[-1] < losses[0] - 1
     shown = (*USERBUFFERS, *DP, *PP, DRAINS, "fusion_impl=native", "use_precision_aware_optimizer=True")
     assert [text for text in shown if text not in said] == []

@@ -42,6 +42,16 @@ def test_without_our_callback_fsdp_needs_fp32_gradients():
     stock = dict(name="llama3_8b", fsdp=True, request={"mode": "stock"})
     assert codes(plan_of(**stock), "error") == {"fsdp-gradients"}
     assert plan_of(**stock, grad_reduce_in_fp32=True).ok
+    assert codes(plan_of(**stock | {"name": "gpt3_5b"}, grad_reduce_in_fp32=True), "error") == {"fsdp-gradients"}
+
+
+def test_without_our_callback_the_precision_aware_optimizer_is_warned_of():
+    assert "precision-aware-resume" in codes(plan_of(**REAL_DATA, request={"mode": "stock"}), "warning")
+    assert codes(plan_of(**REAL_DATA)) == set()
+
+
+def test_fsdp_cannot_spread_experts():
+    assert "fsdp-with-experts" in codes(plan_of("mixtral_8x7b", fsdp=True, pp=1, ep=8), "error")
 
 
 def test_a_job_that_saves_never_gets_fsdp_and_is_told_why():

@@ -35,7 +35,7 @@ def differences(one, other):
         (part, name)
         for part, (first, second) in pairs.items()
         for name in {*passed(first), *passed(second)} - {"ddp"}
-        if get(first, name) != get(second, name)
+        if passed(first).get(name, get(first, name)) != passed(second).get(name, get(second, name))
     }
 
 

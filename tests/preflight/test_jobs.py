@@ -95,12 +95,11 @@ def test_with_overlap_mends_fsdp(preflight):
     recipe.log.ckpt, recipe.trainer.enable_checkpointing = None, False
     result = preflight(recipe, gpu="h100")
     assert_passes(result)
-    assert codes(result) == {"fsdp-averaging"}
+    assert codes(result) == {"fsdp-averaging", "fsdp-companions"}
 
 
 def test_a_fine_tuning_recipe_runs_without_its_checkpoint_or_its_data(preflight):
     recipe = llm.llama3_8b.finetune_recipe(peft_scheme="lora")
-    recipe.model.config.vocab_size = 128256
     result = preflight(recipe, gpu="h100")
     assert result.ok, result.findings
     assert result.ranks[0].estimated_memory_gib is None

@@ -20,6 +20,8 @@ class Overwrite(Callback):
         for target in targets + [model.__io__.config] * (self.part == "config"):
             for name, value in self.values.items():
                 setattr(target, name, value)
+        if self.part == "optimizer":
+            targets[0].__post_init__()  # it derives the flag that Adam reads
 
 
 class GatherWholeModel(Callback):

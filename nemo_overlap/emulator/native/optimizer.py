@@ -68,10 +68,9 @@ def multi_tensor_adam_param_remainder(chunk: int, skip: Any, lists: _Lists, *set
 
 
 def _check(lists: _Lists) -> None:
-    require(lists and lists[0], "A multi-tensor kernel was given no tensors.")
     require(len(set(map(len, lists))) == 1, "A multi-tensor kernel was given lists of different lengths.")
     for tensors in lists:
-        require(len({tensor.dtype for tensor in tensors}) == 1, "A multi-tensor kernel was given mixed types.")
+        require(len({tensor.dtype for tensor in tensors}) <= 1, "A multi-tensor kernel was given mixed types.")
         usable = all(is_on_gpu(t) and t.is_contiguous() and not is_freed(t) for t in tensors)
         require(usable, "A multi-tensor kernel needs contiguous tensors in GPU memory.")
     for together in zip(*lists, strict=True):

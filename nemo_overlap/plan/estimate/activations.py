@@ -5,6 +5,8 @@ from nemo_overlap.plan.estimate.stages import Stage, embedding_parameters, recom
 from nemo_overlap.plan.job import Job
 from nemo_overlap.plan.layout import Layout
 
+_IN_TRANSIT = 6  # hidden states that an interleaved stage has received early, or is still sending
+
 
 def hidden_state_bytes(job: Job, layout: Layout) -> float:
     """Of one micro-batch between two layers."""
@@ -82,6 +84,8 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
     # The layer that is being fetched or rebuilt. The first layers are recomputed, so any other is freed before.
     if offloaded or (recomputed and not whole_layers):
         working += layer
+    if layout.interleaved:
+        working += _IN_TRANSIT * hidden_state
     if stage.rank == 0:
         working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
     in_flight = chunks_in_flight(job, max(1, layout.micro_batches(job)), layout.pp, layout.vp, stage.rank)

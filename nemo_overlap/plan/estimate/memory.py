@@ -143,8 +143,12 @@ def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
     copy = 0 if _uses_te_cross_entropy(job) else 4 * logits
     if copy and job.precision == "fp16":  # its gradient comes in bf16, and is cast
         copy += 2 * logits
-    deferred = min(overlaps.deferred_micro_batches, layout.micro_batches(job))
-    return max(1, deferred) * (logits * value_bytes(job) + hidden_state_bytes(job, layout)) + copy
+    micro_batches, hidden_state = layout.micro_batches(job), hidden_state_bytes(job, layout)
+    deferred = min(overlaps.deferred_micro_batches, micro_batches)
+    # A deferred input keeps its autograd graph, and with it the chunk's input and that one's gradient.
+    held = deferred * (logits * value_bytes(job) + 3 * hidden_state)
+    running = logits * value_bytes(job) + hidden_state if deferred < max(1, micro_batches) else 0
+    return held + running + copy
 
 
 def _userbuffer_bytes(job: Job, layout: Layout) -> float:

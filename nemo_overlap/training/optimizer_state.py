@@ -1,0 +1,24 @@
+"""A repair to how Megatron loads an optimizer's state. It touches only the optimizer of the model being trained."""
+
+from functools import partial
+from typing import Any
+
+from nemo_overlap.training.fields import get
+
+_LOAD = "_set_main_param_and_optimizer_states"
+
+
+def ignore_padding_flags(optimizer: Any) -> None:
+    """Lets the precision-aware optimizer resume.
+
+    A checkpoint marks each piece of state as padding or not. Megatron hands that mark to Transformer Engine's Adam as
+    one more tensor to load, which fails.
+    """
+    megatrons = get(optimizer, "mcore_optimizer")
+    for part in get(megatrons, "chained_optimizers", [megatrons]):
+        if hasattr(part, _LOAD) and _LOAD not in vars(part):
+            setattr(part, _LOAD, partial(_load_without_flag, getattr(part, _LOAD)))
+
+
+def _load_without_flag(load: Any, weight: Any, state: dict[str, Any]) -> None:
+    load(weight, {name: value for name, value in state.items() if name != "padding"})
