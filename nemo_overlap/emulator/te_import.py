@@ -34,7 +34,7 @@ _BACKENDS = ("NVTE_No_Backend", "NVTE_F16_max512_seqlen", "NVTE_F16_arbitrary_se
 def intercept(source: Path) -> None:
     """`source` is the folder that holds the package, as `find_source` gives it."""
     if str(source) not in sys.path:
-        sys.path.append(str(source))  # for its version, which is read from the metadata
+        sys.path.insert(0, str(source))  # so that the metadata gives its version, and not an installed one's
     sys.meta_path.insert(0, _Importer(source))
     sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
 

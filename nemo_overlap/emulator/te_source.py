@@ -12,7 +12,8 @@ from pathlib import Path
 from nemo_overlap.plan.findings import JobError, error
 
 SOURCE_VARIABLE = "NEMO_OVERLAP_TE_SOURCE"
-_VERSION = "2.9.0"  # that of NVIDIA's image
+_SERIES = "2.9"  # that of NVIDIA's image, which our stand-ins follow
+_VERSION = f"{_SERIES}.0"
 _WHEEL_SHA256 = "953147ed4c490e54c9884bb0d876a1341f05c5c5b7d304bf61f4740f6faee5af"
 _REQUIREMENT = f"transformer-engine=={_VERSION}"
 _WAY_OUT = (
@@ -30,7 +31,9 @@ def find_source() -> Path:
             raise JobError(error("te-source", f"{problem} {_WAY_OUT}"))
         return folder
     spec = importlib.machinery.PathFinder.find_spec("transformer_engine")
-    if spec and spec.origin and _has_package(installed := Path(spec.origin).parents[1]):
+    installed = Path(spec.origin).parents[1] if spec and spec.origin else None
+    # Another release calls native functions that we lack, or with other arguments.
+    if installed and _has_package(installed) and any(installed.glob(f"transformer_engine-{_SERIES}.*-info")):
         return installed
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "nemo_overlap" / f"transformer-engine-{_VERSION}"

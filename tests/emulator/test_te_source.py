@@ -7,12 +7,10 @@ import pytest
 from nemo_overlap.emulator import te_source
 from nemo_overlap.plan.findings import JobError
 
-pytestmark = pytest.mark.quick
 
-
-def package_in(folder):
+def package_in(folder, version="2.9.0+70f53666"):
     (folder / "transformer_engine/pytorch").mkdir(parents=True)
-    (folder / "transformer_engine-2.9.0.dist-info").mkdir()
+    (folder / f"transformer_engine-{version}.dist-info").mkdir()
     for name in ("__init__.py", "pytorch/__init__.py"):
         (folder / "transformer_engine" / name).touch()
     return folder
@@ -35,6 +33,7 @@ def test_a_named_folder_wins_over_the_installed_package(tmp_path, monkeypatch):
 
 
 def test_the_wheel_is_fetched_once_and_not_installed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(package_in(tmp_path / "site", "2.21.0"))  # one that the stand-ins do not follow
     folder = te_source.find_source()
     assert folder == tmp_path / "cache/nemo_overlap/transformer-engine-2.9.0"
     assert subprocess.run([sys.executable, "-c", "import transformer_engine"], capture_output=True).returncode == 1

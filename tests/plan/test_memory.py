@@ -104,9 +104,10 @@ def test_deferral_holds_logits_on_the_last_stage():
     def deferring(count):
         return memory(tp=4, pp=4, vp=5, overlaps={"deferred_micro_batches": count})
 
-    each = 2 * 8192 * (128256 + 8192) / 4 / GIB
+    logits, hidden_state = 2 * 8192 * 128256 / 4 / GIB, 2 * 8192 * 8192 / 4 / GIB
+    each = logits + 3 * hidden_state
     assert deferring(0).logits == 0  # the first stage is the worst
-    assert deferring(30).logits == pytest.approx(30 * each)
+    assert deferring(30).logits == pytest.approx(30 * each + logits + hidden_state)  # and the one that is running
     assert deferring(1000).logits == pytest.approx(32 * each)  # a step has no more
 
 

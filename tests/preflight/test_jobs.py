@@ -65,6 +65,14 @@ def test_validation_under_cuda_graphs_has_this_steps_weights(preflight):
     assert_passes(result)
 
 
+def test_groups_that_cuda_graphs_have_captured_are_not_destroyed(preflight):
+    def hybrid(cuda_graphs):
+        recipe = recipes.llama3_8b_perf(gpu="b200", cp=4, cp_algorithm="hybrid", cuda_graphs=cuda_graphs)
+        return preflight(recipe, (sabotage.KeepsGroups,))
+
+    assert (hybrid(cuda_graphs=True).ok, hybrid(cuda_graphs=False).ok) == (True, False)
+
+
 def test_a_stock_recipe_runs_as_it_is(preflight):
     result = preflight(llm.llama3_8b.pretrain_recipe(), gpu="h100")
     assert_passes(result)

@@ -64,3 +64,12 @@ def test_a_saved_rehearsal_opens():
 def test_a_run_record_opens():
     kept = read_kept(FORMAT_1)
     assert (kept["layout"]["pp"], kept["mathematics"]["seed"], kept["settings"]["overlap_grad_reduce"]) == (2, 7, True)
+
+
+def test_a_saved_emulated_rehearsal_opens_and_finds_its_task_by_the_stored_digest(monkeypatch):
+    folder = FORMAT_1.with_name("format_1_with_digest")
+    monkeypatch.setenv(JOB_VARIABLE, (folder / "job").read_text())
+    monkeypatch.setenv(NODE_VARIABLE, "")
+    recipe = ZlibJSONSerializer().deserialize((folder / "emulated_rehearsal").read_text())
+    assert type(recipe) is run.Partial
+    assert check(recipe).settings["tp_comm_overlap"]

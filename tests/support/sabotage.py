@@ -90,3 +90,13 @@ class CountGathers(Callback):
     def on_validation_batch_start(self, trainer, *_):
         groups = [group for chunk in trainer.strategy.megatron_parallel for group in chunk.module.bucket_groups]
         assert trainer.sanity_checking or all(group.param_gather_dispatched for group in groups), "stale weights"
+
+
+class KeepsGroups(Callback):
+    """Not a saboteur: fails if our callback's teardown has destroyed a process group."""
+
+    def on_train_end(self, trainer, model):
+        self.before = len(torch.distributed.distributed_c10d._world.pg_map)
+
+    def teardown(self, trainer, model, stage):
+        assert len(torch.distributed.distributed_c10d._world.pg_map) == self.before, "a group was destroyed"

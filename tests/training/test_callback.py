@@ -228,6 +228,15 @@ class TestAgainstTransformerEngine:
         callback.release()
         assert base._ub_communicators is None
 
+    def test_after_an_exception_nothing_waits_to_free_them(self, monkeypatch, version):
+        base, at_exit = te.install(version, monkeypatch), []
+        monkeypatch.setattr("atexit.register", at_exit.append)
+        monkeypatch.setattr("atexit.unregister", lambda function: at_exit.clear())
+        callback, trainer, model = self.start()
+        assert userbuffers.release in at_exit
+        callback.on_exception(trainer, model, RuntimeError())
+        assert (at_exit, bool(base._ub_communicators)) == ([], True)
+
     def test_every_preset_is_accepted(self, monkeypatch, version):
         base = te.install(version, monkeypatch)
         for preset in PRESETS:

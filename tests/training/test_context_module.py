@@ -88,7 +88,7 @@ def test_a_saved_model_keeps_nothing_of_ours(monkeypatch):
     model = OwnModel(config(cp_comm_type="p2p"))
     saved, spec = model.__io__.config, model.config.transformer_layer_spec
     before = dict(saved.__arguments__)
-    plan = SimpleNamespace(context=Context(4, 2, own_attention=True), layout=SimpleNamespace(tp=1))
+    plan = SimpleNamespace(context=Context(4, 2, own_attention=True), layout=SimpleNamespace(tp=1, cuda_graphs=False))
     lifecycle.prepare(plan, SimpleNamespace(config=model.config, strategy=None), model)
     assert isinstance(saved.transformer_layer_spec, WithContextAttention)
     lifecycle.keep_out_of_checkpoints()
