@@ -35,14 +35,19 @@ def edit_recipe(recipe: Any, plan: Plan) -> None:
 
 
 def fewest_micro_batches(plan: Plan) -> int:
-    """The shortest step that the schedule allows."""
+    """The shortest step that Megatron allows. Its drain of deferred gradients fails with one micro-batch."""
+    return max(_group_size(plan), 2 if plan.settings["defer_embedding_wgrad_compute"] else 1)
+
+
+def _group_size(plan: Plan) -> int:
+    """The interleaved schedule runs micro-batches in groups of this size."""
     layout = plan.layout
     return (plan.job.knobs.microbatch_group_size_per_vp_stage or layout.pp) if layout.interleaved else 1
 
 
 def micro_batches_for_peak(plan: Plan, stage: int) -> int:
     """The shortest step in which this stage holds as much as it does in the job's."""
-    job, layout, group = plan.job, plan.layout, fewest_micro_batches(plan)
+    job, layout, group = plan.job, plan.layout, _group_size(plan)
     whole = layout.micro_batches(job)
     in_flight = chunks_in_flight(job, whole, layout.pp, layout.vp, stage)
     needed = in_flight // layout.vp + 1  # one more, so that a forward pass follows a backward pass

@@ -94,8 +94,10 @@ def _happened(setting: str, plan: Plan, ranks: Sequence[RankTrace]) -> bool:
         any(c.kind == kind and c.op in operations and c.overlapped is not False for c in trace.collectives)
         for trace in ranks
     ]
-    if kind != "dp":
+    if kind == "tp":
         return all(shown)
+    if kind == "pp":  # in a short step, the first stage does nothing but fill the pipeline
+        return any(shown)
     # Megatron cuts only the first stage into buckets, and the last bucket has nothing to hide behind.
     elements = ranks[0].gradient_elements
     return any(shown) or (elements is not None and elements < 2 * plan.settings["bucket_size"])

@@ -77,7 +77,7 @@ class Observer(Callback):
         self._trace.collectives = _by_kind(collectives.LOG)
         if self._plan.layout.cuda_graphs and trainer.global_step == 1 and self._updates:
             # A replay allocates nothing, so the first step stands for all. It ran before Adam had any state.
-            USAGE.peak += self._updates.new_state_bytes
+            USAGE.peak = max(USAGE.peak, self._updates.peak_without_state + self._updates.new_state_bytes)
         trainer.should_stop = trainer.global_step >= STEPS
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -128,11 +128,16 @@ def _gradient_buffers(chunk: Any) -> list[Any]:
     return [*wrapper["buffers"], *wrapper["expert_parallel_buffers"]] if "bucket_groups" in wrapper else []
 
 
+def _kind_of(call: collectives.Call) -> str:
+    # At PP 2, Megatron sends one direction through the group of all ranks.
+    otherwise = "pp" if call.operation in ("send", "receive") else "other"
+    return next((kind for kind, beginnings in _KINDS.items() if call.group.startswith(beginnings)), otherwise)
+
+
 def _by_kind(calls: list[collectives.Call]) -> list[Collectives]:
     sizes = defaultdict(list)
     for call in calls:
-        kind = next((kind for kind, beginnings in _KINDS.items() if call.group.startswith(beginnings)), "other")
         operation = f"userbuffer_{call.operation}" if call.group == userbuffers.GROUP else call.operation
-        sizes[kind, operation, call.overlapped].append(call.size)
+        sizes[_kind_of(call), operation, call.overlapped].append(call.size)
     found = [Collectives(kind, op, len(each), sum(each), overlapped) for (kind, op, overlapped), each in sizes.items()]
     return sorted(found, key=lambda each: ([*_KINDS, "other"].index(each.kind), -each.bytes))

@@ -7,6 +7,7 @@ from megatron.core.utils import get_attr_wrapped_model
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nemo_overlap.emulator.device import DEVICE
+from nemo_overlap.emulator.memory import USAGE
 
 
 class WeightUpdates:
@@ -15,6 +16,7 @@ class WeightUpdates:
     def __init__(self, chunks: list[Any]) -> None:
         self.stepped = False
         self.new_state_bytes = 0  # what the optimizers have allocated in their steps
+        self.peak_without_state = 0  # of memory, before the first optimizer stepped
         self._state_bytes_before = 0
         self._weights = {name: weight for name, weight in _named_weights(chunks).items() if weight.requires_grad}
         self._without_gradient = dict.fromkeys(self._weights)
@@ -37,6 +39,8 @@ class WeightUpdates:
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         DEVICE.written = set()
+        if not self.stepped:
+            self.peak_without_state = USAGE.peak
         self._state_bytes_before = _state_bytes(optimizer)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:

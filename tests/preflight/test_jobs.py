@@ -19,6 +19,11 @@ JOBS = {
         "b200",
         dict(precision="mxfp8", token_dropping=True, cuda_graphs=True),
     ),
+    "deferral without interleaving": (
+        "nemotron3_8b",
+        "h100",
+        dict(pp=2, vp=1, defer_embedding_wgrad_compute=True, wgrad_deferral_limit=3),
+    ),
     "TP in fp16": ("nemotron3_8b", "a100", dict(precision="fp16")),
     "recompute, Ulysses": ("llama31_8b", "h100", dict(cp=2, cp_algorithm="ulysses", recompute_layers=8)),
     "hybrid CP, offload": ("llama31_8b", "h100", dict(cp=4, cp_algorithm="hybrid", offload_layers=8)),

@@ -69,9 +69,15 @@ def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int) 
     return min(2 * later_stages + (vp - 1) * group + 1, micro_batches * vp)
 
 
+def mlp_gradient_bytes(job: Job, layout: Layout) -> float:
+    model = job.model
+    width = model.ffn * (1 + model.gated_mlp) * max(model.experts_per_token, 1)
+    return layout.tokens_per_micro_batch(job) * value_bytes(job) * (width / layout.tp + model.hidden)
+
+
 def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
     """At the stage's peak, given `layer_bytes`."""
-    model, hidden_state = job.model, hidden_state_bytes(job, layout)
+    hidden_state = hidden_state_bytes(job, layout)
     recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)
     whole_layers = stage.layers - recomputed - offloaded
     remains = recomputed * hidden_state + offloaded * _left_by_offload_bytes(job, layout)
@@ -79,8 +85,7 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
         remains += 2 * stage.layers * hidden_state
     chunk = (whole_layers * layer + remains) / layout.vp
     # The backward pass needs room before it frees any: for the MLP's gradients, or for the embedding's.
-    mlp_width = model.ffn * (1 + model.gated_mlp) * max(model.experts_per_token, 1)
-    working = layout.tokens_per_micro_batch(job) * value_bytes(job) * (mlp_width / layout.tp + model.hidden)
+    working = mlp_gradient_bytes(job, layout)
     # The layer that is being fetched or rebuilt. The first layers are recomputed, so any other is freed before.
     if offloaded or (recomputed and not whole_layers):
         working += layer

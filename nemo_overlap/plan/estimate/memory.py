@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from nemo_overlap.plan.context_topology import Context
-from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, stage_bytes
+from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, mlp_gradient_bytes, stage_bytes
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.stages import (
     Stage,
@@ -83,11 +83,15 @@ def estimate_stage_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps
 def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: list[Stage]) -> Memory:
     layer = layer_bytes(job, layout, overlaps.context)
     userbuffers = _userbuffer_bytes(job, layout) if overlaps.tp else 0
+    logits = _logit_bytes(job, layout, overlaps)
+    if layout.fsdp:  # they are freed before the first layer needs room for its gradients, which is counted too
+        layer_gradients = sum(layer_parameters(job, layout)) * gradient_bytes(job) + mlp_gradient_bytes(job, layout)
+        logits = max(0, logits - layer_gradients)
     peaks = [
         (
             *_state_bytes(job, gpu, layout, stage),
             stage_bytes(job, layout, stage, layer),
-            _logit_bytes(job, layout, overlaps) if stage.last else 0,
+            logits if stage.last else 0,
             userbuffers,
         )
         for stage in stages
