@@ -1,21 +1,26 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: rehearse test quick gpu test-install test-image sweep bench lint format golden constraints
+.PHONY: rehearse test test-nemo quick gpu test-install test-image sweep bench lint format golden constraints
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-rehearse: .venv/installed  # trains the small twin of llama3_70b_perf on CPU ranks
+rehearse: .venv/installed  # trains a small model of llama3_70b_perf on CPU ranks
 	$(BIN)/nemo llm pretrain --factory "llama3_70b_perf(rehearse=True)" -y
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST)
+
+test-nemo: .venv/installed  # all tests that start no ranks
+	$(PYTEST) -m "not ranks"
 
 quick: .venv/installed  # the tests that need neither torch nor NeMo
-	$(BIN)/pytest -m quick tests/cli tests/node tests/plan tests/recipes tests/report
+	$(PYTEST) -m quick tests/cli tests/node tests/plan tests/recipes tests/report
 
 gpu:  # on a node with two GPUs, in the environment that is active, such as NVIDIA's container
 	$(PYTHON) -m pytest -m gpu tests/gpu

@@ -10,7 +10,7 @@ import re
 import statistics
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from nemo_overlap.plan.context import Context
+from nemo_overlap.plan.rules.context_parallel import ContextParallelPlan
 from nemo_overlap.training.context import groups, route
 from nemo_overlap.training.context.attention import attend
 
@@ -41,8 +41,10 @@ def on_ranks(context, measure):
         store = dist.FileStore(str(folder / "store"), context.size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=context.size)
         parallel_state.initialize_model_parallel(context_parallel_size=context.size, create_gloo_process_groups=False)
-        (folder / str(rank)).write_text(json.dumps(measure(groups.create(context, tp=1))))
-        dist.barrier()
+        with ExitStack() as stage:
+            own = groups.create(context, 1, stage)
+            (folder / str(rank)).write_text(json.dumps(measure(own)))
+            dist.barrier()
 
     with tempfile.TemporaryDirectory() as name:
         torch.multiprocessing.start_processes(as_rank, (Path(name),), context.size, start_method="fork")
@@ -97,20 +99,25 @@ def seconds(own):
 
 
 def label(context):
-    return f"CP {context.size} {context.algorithm}" + " with twin groups" * context.twin_groups
+    name = f"CP {context.size} {context.algorithm}"
+    return f"{name} with send/receive groups" if context.send_recv_groups else name
 
 
 def main():
     print(
         f"One attention call, forward and backward: {TOKENS} tokens, {HEADS} heads, {KV_HEADS} KV heads of {CHANNELS}"
     )
-    contexts = [*(Context(size) for size in (1, 2, 4, 8)), Context(8, ulysses=2), Context(8, window=4)]
+    contexts = [
+        *(ContextParallelPlan(size) for size in (1, 2, 4, 8)),
+        ContextParallelPlan(8, ulysses=2),
+        ContextParallelPlan(8, window=4),
+    ]
     peaks = [max(on_ranks(context, peak_mib)) for context in contexts]
     for context, peak in zip(contexts, peaks, strict=True):
         print(f"  {label(context)}: {peak:.1f} MiB on the fullest rank, {peak / peaks[0]:.2f} of CP 1", flush=True)
 
-    rings = [Context(2), Context(4)]
-    others = [Context(4, twin_groups=True, own_attention=True), Context(4, window=2)]
+    rings = [ContextParallelPlan(2), ContextParallelPlan(4)]
+    others = [ContextParallelPlan(4, send_recv_groups=True, own_attention=True), ContextParallelPlan(4, window=2)]
     for gbps, timed in {None: rings, 1: rings, 0.5: rings + others}.items():
         shaped_link.shape(gbps)
         print(f"{TIMED_TOKENS} tokens on loopback, " + (f"at {gbps} Gbit/s" if gbps else "not shaped"))

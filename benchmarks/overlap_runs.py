@@ -17,8 +17,9 @@ from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommO
 
 from nemo_overlap import CommOverlapCallback
 from nemo_overlap.recipes import llama3_8b_perf
-from nemo_overlap.training.fields import is_a
-from nemo_overlap.training.throughput import OUTCOME_FILE, Throughput
+from nemo_overlap.run_files import OUTCOME_FILE
+from nemo_overlap.training.access import is_a
+from nemo_overlap.training.throughput import Throughput
 
 WARMUP_STEPS = 1
 NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_param_gather=False, overlap_p2p_comm=False)

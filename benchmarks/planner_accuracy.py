@@ -13,13 +13,22 @@ from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
 from benchmarks.fit_time_model import PRIORS, errors, held_out_errors
-from benchmarks.published import describe, full_size_peaks, memory_runs, published_runs, recommended_layouts
+from benchmarks.published import (
+    describe,
+    full_size_peaks,
+    memory_runs,
+    published_runs,
+    recommended_layouts,
+    usual_overlaps,
+)
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.memory import estimate_memory
-from nemo_overlap.plan.estimate.overlaps import usual_overlaps
 from nemo_overlap.plan.estimate.step_time import estimate_step
-from nemo_overlap.plan.job import Knobs
-from nemo_overlap.plan.search import search
+from nemo_overlap.plan.records.hardware import Hardware
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.search.ranking import search
 
 PLOT = Path(__file__).parents[1] / "docs" / "planner_accuracy.png"
 STYLES = {
@@ -46,7 +55,7 @@ def report_memory():
     print(f"Memory, {len(cases)} allocated peaks: {summary(misses)}")
     for case in full_size_peaks():
         peak, stock = float(case.row["peak_gib"]), estimate_memory(*case.arguments)
-        ours = estimate_memory(replace(case.job, knobs=Knobs()), *case.arguments[1:])
+        ours = estimate_memory(replace(case.job, config=ObservedConfig()), *case.arguments[1:])
         print(
             f"  {case}: published {peak} GiB; Megatron's defaults {stock.total_gib / peak - 1:+.1%}, "
             f"our recipes' settings {ours.total_gib / peak - 1:+.1%}, "
@@ -87,7 +96,7 @@ def report_ranking(cases, held_out):
 
 def against_first(case, pins):
     """How far NVIDIA's layout is predicted behind the search's first, the part that differs most, and that layout."""
-    (first,) = search(case.job, case.gpu, pins, top=1)
+    first = next(search(case.job, Hardware(case.gpu), Request(Pins.named(pins))))
     theirs = estimate_step(*case.arguments)
     ours = estimate_step(case.job, case.gpu, first, usual_overlaps(case.job, case.gpu, first))
     cause = max(theirs.parts, key=lambda part: theirs.parts[part] - ours.parts[part])

@@ -5,14 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import nemo_overlap.recipes  # noqa: F401  (fills RECIPES)
 from nemo_overlap.plan.estimate.memory import estimate_memory
-from nemo_overlap.plan.estimate.overlaps import Overlaps, usual_overlaps
-from nemo_overlap.plan.hardware import GPUS, Gpu
-from nemo_overlap.plan.job import Job, Knobs
-from nemo_overlap.plan.layout import Layout, make_layout
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.plan.search import fit_to_memory
+from nemo_overlap.plan.estimate.overlaps import Overlaps
+from nemo_overlap.plan.records.hardware import GPUS, Gpu, Hardware
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout, make_layout
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps
+from nemo_overlap.plan.search.ranking import fit_to_memory
+from nemo_overlap.recipes import RECIPES
 
 DATA = Path(__file__).parent / "data"
 SIZES = ("tp", "pp", "cp", "vp", "ep", "etp")
@@ -46,6 +49,11 @@ class Case(NamedTuple):
         return f"{self.row['model']} {self.gpu.key} {self.job.precision} {self.job.gpus} GPUs, {describe(self.layout)}"
 
 
+def usual_overlaps(job, gpu, layout):
+    """Returns what the rules give when nothing is pinned."""
+    return expected_overlaps(job, Hardware(gpu), Request(), layout).overlaps
+
+
 def describe(layout):
     extras = {"MBS": layout.micro_batch_size, "recompute": layout.recompute_layers, "offload": layout.offload_layers}
     return " ".join([str(layout), *(f"{name}={size}" for name, size in extras.items() if size)])
@@ -64,7 +72,9 @@ def _job(row, model, batch, **fields):
 def _case(row, values, **job_fields):
     job = _job(row, RECIPES[row["model"] + "_perf"].model, int(row["gbs"]), **job_fields)
     stated = {name: int(row[name]) for name in SIZES if row[name]}
-    layout = make_layout(job, {**values, **stated, "micro_batch_size": int(row["mbs"]), "fsdp": row["fsdp"] == "1"})
+    layout = make_layout(
+        job, Pins.named(values | stated | {"micro_batch_size": int(row["mbs"]), "fsdp": row["fsdp"] == "1"})
+    )
     return Case(row, job, GPUS[row["gpu"]], layout, usual_overlaps(job, GPUS[row["gpu"]], layout))
 
 
@@ -80,7 +90,7 @@ def recommended_layouts():
                 keep_fp8_transpose_cache=row["keep_fsdp_fp8_transpose_cache"] == "1",
                 buffer_registration=row["use_user_buffer_registration"] == "1",
             ),
-            knobs=Knobs(moe_pad_expert_input_to_capacity=int(row["ep"]) > 1),
+            config=ObservedConfig(moe_pad_expert_input_to_capacity=int(row["ep"]) > 1),
         )
         for row in read("recommended_layouts.csv")
     ]
@@ -100,32 +110,37 @@ def _nemo_run(row, graphed):
     case = _case(row, {"cuda_graphs": _shape(row) in graphed} | ({"etp": 1} if int(row["ep"]) > 1 else {}))
     if case.memory_share <= REFUSED_ABOVE:
         return case
-    return case._replace(layout=fit_to_memory(case.job, case.gpu, case.layout, {}))
+    return case._replace(layout=fit_to_memory(case.job, Hardware(case.gpu), Request(), case.layout))
 
 
 def _a100_run(row):
     """From before fused attention, overlap and, but for one row, sequence parallelism."""
     values = dict(recompute=row["recompute"], sequence_parallel="sequence parallelism on" in row["note"])
     link_gbps = 100 if "800 Gb/s per node" in row["note"] else None
-    case = _case(row, values, te_layers=False, link_gbps=link_gbps, knobs=Knobs(use_distributed_optimizer=False))
+    case = _case(
+        row, values, te_layers=False, link_gbps=link_gbps, config=ObservedConfig(use_distributed_optimizer=False)
+    )
     return case._replace(overlaps=Overlaps(tp=False, p2p=False, grad_reduce=False, param_gather=False))
 
 
 def memory_runs():
     """Megatron-LM with fp32 gradients, fp32 master weights, all-to-all CP and no TP overlap."""
-    knobs = Knobs(cp_comm_type="a2a", use_precision_aware_optimizer=False)
+    config = ObservedConfig(cp_comm_type="a2a", use_precision_aware_optimizer=False)
     cases = []
     for row in read("measured_memory.csv"):
         model = RECIPES[row["base_model"] + "_perf"].model
         model = replace(model, layers=int(row["layers"]), kv_heads=int(row["kv_heads"]))
         batch = int(row["microbatches"]) * int(row["dp"])
-        job = _job(row, model, batch, grad_reduce_in_fp32=True, knobs=knobs)
-        layout, gpu = make_layout(job, {name: int(row[name]) for name in ("tp", "pp", "cp")}), GPUS[row["gpu"]]
+        job = _job(row, model, batch, grad_reduce_in_fp32=True, config=config)
+        layout, gpu = (
+            make_layout(job, Pins.named({name: int(row[name]) for name in ("tp", "pp", "cp")})),
+            GPUS[row["gpu"]],
+        )
         cases.append(Case(row, job, gpu, layout, replace(usual_overlaps(job, gpu, layout), tp=False)))
     return cases
 
 
 def full_size_peaks():
     """The source states neither the optimizer nor the loss kernel, so these are Megatron's defaults."""
-    knobs = Knobs(use_precision_aware_optimizer=False, cross_entropy_fusion_impl="native")
-    return [_case(row, {}, knobs=knobs) for row in read("full_size_peaks.csv")]
+    config = ObservedConfig(use_precision_aware_optimizer=False, cross_entropy_fusion_impl="native")
+    return [_case(row, {}, config=config) for row in read("full_size_peaks.csv")]

@@ -3,20 +3,23 @@
 import resource
 import sys
 import timeit
-from functools import partial
+from itertools import islice
 
-import nemo_overlap.recipes  # noqa: F401  (fills RECIPES)
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.plan.search import search
+from nemo_overlap.plan.records.hardware import GPUS, Hardware
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.search.ranking import search
+from nemo_overlap.recipes import RECIPES
 
 
 def measure(name, gpus, top):
-    """The best of five, in seconds, and the number of layouts. The batch grows with the GPUs, as a recipe's does."""
+    """Returns the best of five, in seconds, and the number of layouts. The batch grows with the GPUs."""
     recipe = RECIPES[name]
     job = Job(recipe.model, gpus // 8, 8, recipe.global_batch_size * gpus // recipe.gpus, recipe.seq_length)
-    run = partial(search, job, GPUS["h100"], {}, top)
+
+    def run():
+        return list(islice(search(job, Hardware(GPUS["h100"]), Request()), top))
+
     return min(timeit.repeat(run, number=1, repeat=5)), len(run())
 
 

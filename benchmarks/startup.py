@@ -14,9 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
+from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.recipes import RECIPES
 from tests.support.driver import Driver
 
 BIN = Path(sys.executable).parent
@@ -44,7 +46,7 @@ def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
 
 
 def together_mb(command: list[str]) -> float:
-    """The peak of a command and all its processes, with shared pages counted once. Sampling slows it, so it is apart."""
+    """Samples the peak of a command and all its processes, with shared pages counted once. That slows it down."""
     process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -55,9 +57,7 @@ def together_mb(command: list[str]) -> float:
 
 
 def main() -> None:
-    import nemo_overlap.recipes  # noqa: F401 (fills RECIPES)
-
-    job = Submission((Task(*describe(RECIPES["llama3_70b_perf"], {})),)).encode()
+    job = Submission((Task(*describe(RECIPES["llama3_70b_perf"], Pins())),)).encode()
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in COMMANDS}
     with tempfile.TemporaryDirectory() as folder:
         node = os.environ | Driver(folder).answer("h100") | {JOB_VARIABLE: job}

@@ -15,15 +15,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import nemo_overlap.recipes  # noqa: F401 (fills RECIPES)
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.job import Job, Variant
-from nemo_overlap.plan.keys import LAYOUT_KEYS
-from nemo_overlap.plan.recipe import RECIPES, Recipe
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.job import Job, Variant
+from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.search.capacity import layout_keys
 from nemo_overlap.preflighting.order import Named
 from nemo_overlap.preflighting.result import Preflight
 from nemo_overlap.preflighting.worker import Worker
+from nemo_overlap.recipes import RECIPES
 
 TRACES = Path(__file__).with_name("data") / "traced_peaks.csv"
 # One GPU for each compute capability, with and without NVLink between nodes.
@@ -52,8 +53,8 @@ def _keys_of(recipe: Recipe, variant: Variant) -> dict[str, Any]:
 
 
 def _job(recipe: Recipe, keys: dict[str, Any]) -> Job:
-    """Without what says only how it was asked for."""
-    return replace(describe(recipe, keys)[0], pinned=(), samples_per_gpu=None)
+    """Describes the job, without what says only how it was asked for."""
+    return replace(describe(recipe, user_pins(keys))[0], samples_per_gpu=None)
 
 
 def words(keys: dict[str, Any]) -> str:
@@ -84,9 +85,9 @@ def run_all(chosen: list[Named], workers: int) -> list[tuple[Named, Preflight]]:
 
 
 def trace_rows(job: Named, result: Preflight) -> Iterator[dict[str, Any]]:
-    """Each with the keys that pin its plan, so that it stays comparable when the planner changes."""
+    """Yields each peak with the keys that pin its plan, so that it stays comparable when the planner changes."""
     plan = result.plan
-    pins = {key: getattr(plan.layout, key) for key in LAYOUT_KEYS}
+    pins = dict(layout_keys(plan.layout).by_name)
     pins |= {key: plan.settings[key] for key in ("defer_embedding_wgrad_compute", "wgrad_deferral_limit")}
     pins |= {"ulysses": plan.context.ulysses, "keep_fp8_transpose_cache": plan.layout.keep_fp8_transpose_cache}
     for rank in result.ranks:

@@ -25,7 +25,7 @@ from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommO
 from nemo_overlap import CommOverlapCallback, PerfEnvPlugin, check, recipes
 from nemo_overlap.plan.findings import JobError, raise_errors
 from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.recipes import RECIPES
 from nemo_overlap.report.runs import OUTCOME_FILE, read_run
 
 VARIANTS = ("off", "stock", "ours")

@@ -1,4 +1,4 @@
-"""Tokenises a text file with GPT-2's tokenizer, and trains the small twin of llama3_70b_perf on it. Needs no GPU.
+"""Tokenises a text file with GPT-2's tokenizer, and trains a small model of llama3_70b_perf on it. Needs no GPU.
 
 python examples/rehearse_on_text.py docs/overlap.md --dir /tmp/rehearsal
 

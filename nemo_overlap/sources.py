@@ -18,7 +18,7 @@ class Source:
 
     @property
     def version(self) -> str | None:
-        """What one of NVIDIA's packages calls itself. A checkout has no other metadata."""
+        """The version that one of NVIDIA's packages states in its source. A checkout has no other metadata."""
         info = self.read("package_info.py") or ""
         parts = dict(re.findall(r"""(?m)^(\w+) = (?=["'\d])["']?([\w.+]*)["']?$""", info))
         if {"MAJOR", "MINOR", "PATCH"} <= parts.keys():
@@ -27,7 +27,10 @@ class Source:
 
 
 def find_source(module: str, ahead: Sequence[str] = ()) -> Source | None:
-    """`ahead` holds the folders that the importing process will have in front of this one's `sys.path`."""
+    """Returns where a package would be imported from, or None if it is not installed.
+
+    `ahead` holds the folders that the importing process will have in front of this one's `sys.path`.
+    """
     folders = _folders_of(module, ahead)
     return Source(tuple(map(Path, folders))) if folders else None
 
@@ -40,8 +43,11 @@ def _folders_of(module: str, ahead: Sequence[str]) -> list[str]:
     if within == []:
         return []
     for finder in sys.meta_path:  # an editable install may have a finder of its own
+        path = within
+        if path is None and finder is PathFinder:
+            path = [*ahead, *sys.path]
         try:
-            spec = finder.find_spec(module, within or ([*ahead, *sys.path] if finder is PathFinder else None))
+            spec = finder.find_spec(module, path)
         except KeyError:  # a folder without __init__.py, for which Python looks up the parent that we did not import
             return []
         if spec:

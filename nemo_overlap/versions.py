@@ -57,17 +57,26 @@ _BUILDER = "get_megatron_optimizer"
 
 @functools.cache
 def require_supported() -> None:
-    """For a process that is about to import NeMo. It may be a plain script, which needs no NeMo-Run."""
+    """Raises JobError unless this process would import a NeMo and a Megatron that work.
+
+    It may be a plain script, which needs no NeMo-Run.
+    """
     _require({library: find_source(library.module) for library in (_NEMO, _MEGATRON)})
 
 
 def require_for_saved_job(working_folder: str) -> None:
-    """For the boot stage. The job starts as `python -m`, so a checkout in its working folder wins."""
+    """Raises JobError unless a saved job would import a NeMo, a Megatron and a NeMo-Run that work.
+
+    The job starts as `python -m`, so a checkout in its working folder wins.
+    """
     _require({library: find_source(library.module, [working_folder]) for library in (_NEMO, _MEGATRON, _NEMO_RUN)})
 
 
 def require_if_installed() -> None:
-    """For the boot stage of any command, which may bring a Python of its own."""
+    """Raises JobError if an installed NeMo or Megatron would not work.
+
+    Neither need be installed, because the command that is being booted may bring a Python of its own.
+    """
     _require({library: source for library in (_NEMO, _MEGATRON) if (source := find_source(library.module))})
 
 
@@ -95,7 +104,10 @@ def _lacks(library: _Library, source: Source, nemo: Source | None) -> Iterator[s
 
 
 def _unknown_arguments(nemo: Source, megatron: Source) -> Sequence[str]:
-    """Both sides are read, so that a repair of either is accepted."""
+    """Returns the arguments that NeMo passes to Megatron's builder of optimizers, and that it does not take.
+
+    Both sides are read, so that a repair of either is accepted.
+    """
     functions = (node for node in _nodes(megatron.read("optimizer/__init__.py")) if isinstance(node, ast.FunctionDef))
     parameters = next((function.args for function in functions if function.name == _BUILDER), None)
     if parameters is None or parameters.kwarg:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_overlap.node.handoff import JOB_VARIABLE
 from nemo_overlap.plan.findings import Finding, error, note, warning
-from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plugins.executors import for_sbatch
 from nemo_overlap.training.requeue import DEADLINE_VARIABLE, MARKER_VARIABLE
 
@@ -18,7 +18,7 @@ _THIS_JOB = 'squeue --noheader --jobs "$SLURM_JOB_ID" --format'
 
 
 def add_lines(executor: Any, vboost: bool, requeue: bool) -> None:
-    """NeMo-Run has a place for lines before the job only, so what must follow it goes into a trap."""
+    """Adds our lines. NeMo-Run has a place only before the job, so what must follow it goes into a trap."""
     before, after = [], []
     if vboost:
         before.append(_SLIDER.format(1))
@@ -42,7 +42,7 @@ def add_lines(executor: Any, vboost: bool, requeue: bool) -> None:
 
 def findings_for(executor: Any, job: Job, lead_s: int) -> Iterator[Finding]:
     networks = f"{executor.network} {(executor.additional_parameters or {}).get('network')}"
-    if job.knobs.use_sharp and "sharp" not in networks:
+    if job.config.use_sharp and "sharp" not in networks:
         message = "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."
         yield error("sharp-not-requested", message)
     if job.saves and job.run_dir:
@@ -64,7 +64,7 @@ def findings_for(executor: Any, job: Job, lead_s: int) -> Iterator[Finding]:
 
 
 def _seconds(limit: Any) -> int:
-    """Of one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 for no limit."""
+    """Converts a time limit in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. No limit gives 0."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit))):
         return 0
     fields = list(map(int, match[2].split(":")))

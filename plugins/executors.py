@@ -4,15 +4,16 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import nemo_run as run
 
-from nemo_overlap.node import site
 from nemo_overlap.node.handoff import JOB_VARIABLE
-from nemo_overlap.plan.environment import MANAGED
+from nemo_overlap.node.python_startup import HOOK_FOLDER
 from nemo_overlap.plan.findings import Finding, error
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.pins import Pins, Why
+from nemo_overlap.plan.rules.variables import MANAGED
 from nemo_overlap.plugins.images import image_of
 from nemo_overlap.plugins.shipping import FOLDER, WithBootStage
 from nemo_overlap.sources import find_source
@@ -20,21 +21,23 @@ from nemo_overlap.sources import find_source
 # NeMo-Run mounts the job's folder here or, without a container, rewrites this to the folder's real path.
 _SHIPPED_BOOT = ["python", f"/nemo_run/{FOLDER}"]
 _INSTALLED_BOOT = ["python", "-m", "nemo_overlap.node.boot"]
+_FROM_THE_EXECUTOR = Why("The executor starts so many.", "derived")
 _MACROS = "head_node_ip_var|nproc_per_node_var|num_nodes_var|node_rank_var|het_group_host_var"
 
 
-def size_of(executor: Any, index: int) -> dict[str, int]:
-    """The keys that the executor fixes for the task at `index` of its group."""
+def size_of(executor: Any, index: int) -> Pins:
+    """Returns the keys that the executor fixes for the task at `index` of its group."""
     try:
         nodes, ranks = executor.nnodes(), executor.nproc_per_node()
     except NotImplementedError:
-        return {}
+        return Pins()
     if index < len(groups := getattr(executor, "resource_group", ())) and isinstance(executor, run.SlurmExecutor):
         nodes = groups[index].nodes
+    size = Pins().pin(Job.num_nodes, nodes, _FROM_THE_EXECUTOR)
     # With one plain local task, Lightning starts the other ranks itself.
     if isinstance(executor, run.LocalExecutor) and not launches_ranks(executor):
-        return {"num_nodes": nodes}
-    return {"num_nodes": nodes, "num_gpus_per_node": ranks}
+        return size
+    return size.pin(Job.gpus_per_node, ranks, _FROM_THE_EXECUTOR)
 
 
 def launches_ranks(executor: Any) -> bool:
@@ -42,7 +45,7 @@ def launches_ranks(executor: Any) -> bool:
 
 
 def findings_for(executor: Any, index: int) -> Iterator[Finding]:
-    """Before 0.9, NeMo-Run writes every Slurm job for a container, with paths that exist only there."""
+    """Refuses a Slurm job without a container under NeMo-Run before 0.9, which writes a container's paths into it."""
     if not isinstance(executor, run.SlurmExecutor) or image_of(executor, index):
         return
     if any(word.startswith("--container-name") for word in executor.srun_args or ()):
@@ -78,7 +81,7 @@ def _without(words: list[str], run_of_words: list[str]) -> list[str]:
 
 
 def for_sbatch(name: str, value: Any) -> str:
-    """NeMo-Run writes `export NAME=value` with no quoting, after it has turned `$$` into `$`.
+    """Quotes a value. NeMo-Run writes `export NAME=value` with no quoting, after it has turned `$$` into `$`.
 
     Two kinds of reference stay live: to the variable itself, as in `PATH=/x:$PATH`, and NeMo-Run's own macros.
     """
@@ -93,7 +96,6 @@ def install_locally(executor: Any, encoded: str, already_escaped: Iterable[str])
     env = executor.env_vars
     for name in env.keys() - set(already_escaped):
         env[name] = str(env[name]).replace("$$", "$$$$")  # the launcher halves these
-    hook = str(Path(site.__file__).parent)
     others = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-    env["PYTHONPATH"] = os.pathsep.join([hook, *(entry for entry in others if entry and entry != hook)])
+    env["PYTHONPATH"] = os.pathsep.join([HOOK_FOLDER, *(entry for entry in others if entry and entry != HOOK_FOLDER)])
     env[JOB_VARIABLE] = encoded

@@ -18,25 +18,27 @@ _NAMES = (
 
 
 def image_of(executor: Any, index: int) -> str | None:
-    """The image of the task at `index` of its group."""
+    """Returns the image of the task at `index` of its group."""
     groups = getattr(executor, "resource_group", ())
     own = groups[index] if index < len(groups) else executor
-    flags = re.findall(r"(?:^| )--container-image[= ](\S+)", " ".join(getattr(own, "srun_args", None) or ()))
+    srun_args = " ".join(getattr(own, "srun_args", None) or ())
+    flags = re.findall(r"(?:^| )--container-image[= ](\S+)", srun_args)
     image = flags[-1] if flags else getattr(own, "container_image", None) or getattr(own, "image", None)
     return str(image) if image else None
 
 
 def release_of(image: str) -> str | None:
-    """Such as "25.11", if the name is that of NVIDIA's own NeMo image."""
+    """Returns the release, such as "25.11", if the name is that of NVIDIA's own NeMo image."""
     return next((match["release"] for name in _NAMES if (match := name.fullmatch(image.strip().lower()))), None)
 
 
 def findings_for(image: str | None, refuse: bool) -> Iterator[Finding]:
-    if not image or (release := release_of(image)) in (None, IMAGE_TAG):
+    release = release_of(image) if image else None
+    if release is None or release == IMAGE_TAG:
         return
     cause = (
         "Earlier ones lack the checkpoint formats and CUDA graph settings that the plan uses"
-        if str(release) < IMAGE_TAG
+        if release < IMAGE_TAG
         else "In later ones NeMo 2 cannot build its optimizer, or is gone"
     )
     message = f"The image {image} is NeMo's release {release}, and only {IMAGE_TAG} works. {cause}."

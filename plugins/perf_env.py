@@ -8,24 +8,25 @@ import nemo_run as run
 
 from nemo_overlap.graph.check import plan_for
 from nemo_overlap.graph.late import prepare_for_node
-from nemo_overlap.graph.parts import parts_of, record_of
+from nemo_overlap.graph.pieces import configs_of
 from nemo_overlap.graph.read import Reading, read_recipe
-from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
-from nemo_overlap.plan.environment import (
-    MANAGED,
-    STOCK_PLUGIN_LEFT_OVER,
-    STOCK_PLUGIN_WRITES,
-    script_environment,
-    written_by_stock_plugin,
-)
+from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import Finding, JobError, error, note, raise_errors, warning
-from nemo_overlap.plan.hardware import GPUS, Hardware
-from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.plan.request import Request
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.parsing.values import count
+from nemo_overlap.plan.records.hardware import GPUS, Hardware
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout, layout_pins
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resolve import resolve
 from nemo_overlap.plan.resume import save_lead_s
-from nemo_overlap.plan.values import count
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.environment import script_environment
+from nemo_overlap.plan.rules.variables import MANAGED
 from nemo_overlap.plugins import batch_script, executors, images
 
 
@@ -65,24 +66,26 @@ class PerfEnvPlugin(run.Plugin):
 
         request, findings = self._request(task, executor, earlier)
         findings += executors.findings_for(executor, index)
-        if parts_of(task):
+        if configs_of(task):
             reading, plan = self._review(task, executor, request, index)
-            entry, findings = Task(reading.job, reading.request), [*findings, *plan.findings]
-        else:
-            layout = parse_keys({"tp": self.tp, "pp": self.pp, "cp": self.cp, "fsdp": self.fsdp})
-            entry, plan = Task(None, replace(request, layout=layout | request.layout)), None
-        raise_errors(findings)
-        if plan:
+            findings += plan.findings
+            raise_errors(findings)
+            entry = Task(reading.job, reading.request)
             prepare_for_node(task, reading, plan, entry.digest)
+        else:
+            entry = Task(None, request.with_fallbacks(self._scripts_layout()))
+            raise_errors(findings)
 
-        tasks = list(earlier.tasks[: len(seen)] if earlier else ())
-        seen[index : index + 1], tasks[index : index + 1] = [task], [entry]
-        findings += self._install(executor, tuple(tasks), earlier.escaped if earlier else ())
+        others = earlier.tasks[: len(seen)] if earlier else ()
+        if index == len(seen):
+            seen.append(task)
+        tasks = (*others[:index], entry, *others[index + 1 :])
+        findings += self._install(executor, tasks, earlier.escaped if earlier else ())
         for finding in findings:
             print(f"nemo-overlap: {finding}", file=sys.stderr)
 
     def preview(self, task: Any, executor: Any | None) -> Plan:
-        """The plan that `setup` would check. Changes nothing."""
+        """Returns the plan that `setup` would check, and changes nothing."""
         request, findings = self._request(task, executor, None)
         findings += executors.findings_for(executor, 0)
         plan = self._review(task, executor, request, 0)[1]
@@ -94,18 +97,26 @@ class PerfEnvPlugin(run.Plugin):
         findings = []
         if earlier:  # by now the executor's values are quoted, and some are ours
             env = earlier.tasks[0].request.env
-        elif written_by_stock_plugin(env):
-            findings.append(STOCK_PLUGIN_LEFT_OVER)
-            env = {name: value for name, value in env.items() if name not in STOCK_PLUGIN_WRITES}
+        elif nemo_quirks.written_by_plugin(env):
+            findings.append(nemo_quirks.PLUGIN_LEFT_OVER)
+            env = {name: value for name, value in env.items() if name not in nemo_quirks.PLUGIN_WRITES}
+        margin = self._number("layernorm_sm_margin", 0, 128) if self.enable_layernorm_sm_margin else None
         request = Request(
-            layout={"buffer_registration": True} if self.user_buffer_registration else {},
+            pins=layout_pins(buffer_registration=True) if self.user_buffer_registration else Pins(),
             env=env,
-            layernorm_sm_margin=self._number("layernorm_sm_margin", 0, 128)
-            if self.enable_layernorm_sm_margin
-            else None,
+            layernorm_sm_margin=margin,
             p2p_chunk_size=self._number("nccl_pp_comm_chunksize", 2, 2**31),
         )
         return request, findings
+
+    def _scripts_layout(self) -> Pins:
+        stated = {
+            Layout.tp.name: self.tp,
+            Layout.pp.name: self.pp,
+            Layout.cp.name: self.cp,
+            Layout.fsdp.name: self.fsdp,
+        }
+        return user_pins(stated)
 
     def _number(self, name: str, smallest: int, largest: int) -> int | None:
         value = getattr(self, name)
@@ -116,24 +127,23 @@ class PerfEnvPlugin(run.Plugin):
         return number
 
     def _review(self, task: Any, executor: Any | None, base: Request, index: int) -> tuple[Reading, Plan]:
-        size = executors.size_of(executor, index) if executor else {}
+        size = executors.size_of(executor, index) if executor else Pins()
         reading = read_recipe(task, size)
         job, own = reading.job, reading.request
         findings = list(reading.findings)
-        actual = {"num_nodes": job.num_nodes, "num_gpus_per_node": job.gpus_per_node}
-        for key, field in (("num_nodes", "nodes"), ("num_gpus_per_node", "ntasks_per_node")):
-            if size.get(key, actual[key]) != actual[key]:
-                message = f"The recipe has {key}={actual[key]}, but the executor starts {size[key]} ({field})."
+        for key, field in ((Job.num_nodes, "nodes"), (Job.gpus_per_node, "ntasks_per_node")):
+            if key in size and size[key] != key.of(job):
+                message = f"The recipe has {key.name}={key.of(job)}, but the executor starts {size[key]} ({field})."
                 findings.append(
                     error("executor-size", f"{message} Make them equal; our recipes follow if it is unset.")
                 )
         findings += images.findings_for(images.image_of(executor, index), refuse=self.image_check)
         if isinstance(executor, run.SlurmExecutor):
-            lead_s = (record_of(task) or {}).get("keys", {}).get("save_lead_s", save_lead_s(job))
-            findings += batch_script.findings_for(executor, job, lead_s)
+            lead_s = own.pins.get(RunOptions.save_lead_s)
+            findings += batch_script.findings_for(executor, job, save_lead_s(job) if lead_s is None else lead_s)
         if executor and executors.launches_ranks(executor):
             job = replace(job, launcher="torchrun")
-        request = replace(own.with_environment_of(base), layout=own.layout | base.layout)
+        request = own.with_environment_of(base).with_pins(base.pins)
         reading = reading._replace(job=job, request=request, findings=findings)
         return reading, plan_for(reading)
 
@@ -156,7 +166,7 @@ class PerfEnvPlugin(run.Plugin):
         return findings
 
     def _set_variables_now(self, executor: Any, task: Task) -> Finding:
-        """For an executor without a boot stage: the variables on which all GPUs that the job may get agree."""
+        """Sets the variables on which all GPUs that the job may get agree, for an executor without a boot stage."""
         gpus = [gpu for gpu in GPUS.values() if self.gpu_sm100_or_newer in (None, gpu.blackwell_or_newer)]
         if task.job and task.job.gpu != "auto":
             gpus = [GPUS[task.job.gpu]]
@@ -173,7 +183,8 @@ class PerfEnvPlugin(run.Plugin):
             message += (
                 f" These depend on the GPU and stay unset: {', '.join(lost)}. Name the GPU with gpu= to get them."
             )
-        return (warning if lost else note)("no-boot-stage", message)
+        report = warning if lost else note
+        return report("no-boot-stage", message)
 
 
 def _variables(task: Task, hardware: Hardware) -> dict[str, str] | None:

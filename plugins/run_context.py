@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,18 @@ from nemo.lightning.run import plugins as stock
 from nemo_run.cli.api import RunContext, RunContextError
 from torchx.specs import AppState
 
-from nemo_overlap.graph.apply import apply_plan
-from nemo_overlap.graph.parts import parts_of, record_of
+from nemo_overlap.graph.on_node import apply_nodes_plan
+from nemo_overlap.graph.pieces import configs_of, has_note, note_of, write_note
 from nemo_overlap.graph.read import read_recipe
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import probe
 from nemo_overlap.plan.findings import JobError, raise_errors
+from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plugins.perf_env import PerfEnvPlugin
 
 _NO_GPU = """\
 this machine has no GPU to train on, and no executor was named. {cause}
-Either rehearse a small twin of the recipe on the CPU:
+Either rehearse a small model of the recipe on the CPU:
     nemo llm pretrain --factory "{name}(rehearse=True)" -y
 or submit it to a cluster, with an executor from your workspace.py:
     nemo llm pretrain --factory {name} -y run.executor=cluster"""
@@ -50,27 +52,27 @@ class OverlapContext(RunContext):
 
     def _our_plugin(self, task: Any) -> PerfEnvPlugin | None:
         plugin = next((plugin for plugin in self.plugins if isinstance(plugin, PerfEnvPlugin)), None)
-        if plugin is None and record_of(task) is not None:
-            self.plugins.insert(0, plugin := PerfEnvPlugin())
+        if plugin is None and has_note(task):
+            plugin = PerfEnvPlugin()
+            self.plugins.insert(0, plugin)
         if plugin and any(isinstance(other, stock.PerfEnvPlugin) for other in self.plugins):
             print(
                 "nemo-overlap: warning [stock-plugin] NeMo's PerfEnvPlugin is left out: ours replaces it.",
                 file=sys.stderr,
             )
             self.plugins = [other for other in self.plugins if not isinstance(other, stock.PerfEnvPlugin)]
-        return plugin if parts_of(task) else None
+        return plugin if configs_of(task) else None
 
     def _find_executor(self, task: Any) -> None:
-        """Without one, runs the job on this machine, in a new process, which the boot stage can get in front of."""
+        """Gives a job without an executor a local one, so that the boot stage can get in front of its process."""
         if self.executor and not self.direct:
             return
-        reading = read_recipe(task, {})
+        reading = read_recipe(task, Pins())
         if node := Node.of_this_process():  # under `nemo-overlap exec`: this process is one of the ranks
-            plan = node.plan(reading.job, reading.request)
+            if reading.job.recipe:
+                write_note(task, replace(note_of(task), user_fields=reading.user_fields))
+            plan = apply_nodes_plan(task, node, reading.job, reading.request)
             raise_errors([*reading.findings, *plan.findings])
-            if reading.job.recipe and (record := record_of(task)):
-                record["yours"] = reading.yours
-                apply_plan(task, plan)
             return
         launcher, ranks = None, 1  # a rehearsal forks its own
         if not reading.job.rehearsal:

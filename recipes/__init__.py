@@ -1,5 +1,6 @@
 """The recipe factories. Importing them is cheap: NeMo loads when one is called."""
 
+from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.recipes.gpt3 import gpt3_5b_perf, gpt3_20b_perf, gpt3_175b_perf
 from nemo_overlap.recipes.llama import (
     llama3_8b_perf,
@@ -32,3 +33,6 @@ __all__ = [
     "nemotron4_15b_perf",
     "nemotron4_340b_perf",
 ]
+
+RECIPES: dict[str, Recipe] = {name: globals()[name].recipe for name in __all__}
+"""The data behind each factory, by its name."""

@@ -4,28 +4,33 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any
 
-from nemo_overlap.plan.keys import KEYS, parse_keys
-from nemo_overlap.plan.recipe import RECIPES, Recipe
+from nemo_overlap.plan.keys import KEYS, TOPICS, key_lines, user_pins
+from nemo_overlap.plan.parsing.values import spans, text
+from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.setting import Setting
 
-# The `nemo` command parses by annotation. Any lets values through as typed, except that it turns `none` into None.
+
+def _parameter(key: Setting[Any]) -> Parameter:
+    # The `nemo` command parses by annotation. Any lets values through as typed, except that it turns `none` into None.
+    verbatim = key.parse in (text, spans) or key.default == "none"
+    return Parameter(key.name, Parameter.KEYWORD_ONLY, default=None, annotation=str if verbatim else Any)
+
+
 # `**misspelt` lets an unknown key reach our parser, which names the nearest valid one.
-_WORDS = ("name", "dir", "data_path", "tokenizer", "restore_from", "profile_steps", "profile_ranks", "recompute")
-_SIGNATURE = Signature(
-    [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=str if key in _WORDS else Any) for key in KEYS]
-    + [Parameter("misspelt", Parameter.VAR_KEYWORD, annotation=Any)]
-)
+_SIGNATURE = Signature([*map(_parameter, KEYS.values()), Parameter("misspelt", Parameter.VAR_KEYWORD, annotation=Any)])
+_ARGUMENTS = "".join(f"    {line}\n" for record in TOPICS.values() for line in key_lines(record))
 
 
 def factory(recipe: Recipe) -> Callable[..., Any]:
     def make(**keys: Any) -> Any:
-        parsed = parse_keys(keys)  # before the slow import, so that a typo is reported at once
-        from nemo_overlap.graph.build import build_recipe
+        pins = user_pins(keys)  # before the slow import, so that a typo is reported at once
+        from nemo_overlap.graph.on_node import build_for_this_process
 
-        return build_recipe(recipe, parsed)
+        return build_for_this_process(recipe, pins)
 
+    summary = f"Makes a `run.Partial` of `llm.pretrain` for {recipe.nemo_config}, tuned on the compute node."
     make.__name__ = make.__qualname__ = recipe.name
     make.__module__ = __package__
-    make.__doc__ = f"A `run.Partial` of `llm.pretrain` for {recipe.nemo_config}, tuned on the compute node."
-    make.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
-    RECIPES[recipe.name] = recipe
+    make.__doc__ = f"{summary}\n\nArgs:\n{_ARGUMENTS}"
+    vars(make).update(__signature__=_SIGNATURE, recipe=recipe)
     return make

@@ -3,23 +3,22 @@ from pathlib import Path
 
 import pytest
 
-from nemo_overlap.plan.environment import MANAGED
+from nemo_overlap.plan.rules.variables import MANAGED
 from tests.support.driver import Driver
 
-# One worker takes these in turn: they keep several ranks busy, and some have timeouts. The other takes the rest.
-MANY_RANKS = (
-    "tests/emulator",
-    "tests/examples",
-    "tests/rehearsal",
-    "tests/slurm",
-    "tests/training/test_context_attention.py",
-)
+# The modules of each of these folders share one costly fixture: a Slurm cluster, or a process that has imported NeMo.
+SHARE_A_WORKER = ("tests/slurm", "tests/preflight")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Makes a group of each module, and puts the long ones first, so that the workers end together."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ranks" if item.nodeid.startswith(MANY_RANKS) else "rest"))
+        module = item.nodeid.partition("::")[0]
+        group = next((folder for folder in SHARE_A_WORKER if module.startswith(folder)), module)
+        item.add_marker(pytest.mark.xdist_group(group))
+    long_modules = {item.path for item in items if item.get_closest_marker("ranks")}
+    items.sort(key=lambda item: item.path not in long_modules)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -39,6 +39,7 @@ def test_the_wheel_holds_the_whole_tree(wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("nemo_overlap/")} == expected
 
 
+@pytest.mark.ranks
 def test_the_installed_wheel_rehearses_through_the_nemo_command(wheel, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     forbid_in_ranks(tmp_path / "site")
@@ -85,6 +86,7 @@ def test_a_node_imports_only_what_nemo_already_needs():
                 )
                 on_node |= {module.split(".")[0] for module in modules}
     on_node -= {*sys.stdlib_module_names, "nemo_overlap"}
+    on_node -= {"transformer_engine", "transformer_engine_torch"}  # the image has them, or the emulator supplies them
     assert {"pynvml", "torch"} <= on_node
     assert {m for m in on_node if not {name for name, _ in needed} & set(map(canonicalize_name, providers[m]))} == set()
 

@@ -2,31 +2,38 @@
 
 import json
 import os
-import re
 import shlex
 import sys
 from argparse import Namespace
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
-import nemo_overlap.recipes  # noqa: F401 (fills RECIPES)
 from nemo_overlap.node.boot import boot, replace_process
-from nemo_overlap.node.handoff import Node, Task
+from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
-from nemo_overlap.plan.capacity import launch_keys
-from nemo_overlap.plan.environment import MANAGED
-from nemo_overlap.plan.files import read_mapping
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.hardware import GPUS, Hardware
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.keys import LAYOUT_KEYS, parse_keys
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.plan.recipe import RECIPES, Recipe
-from nemo_overlap.plan.request import Request
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.parsing.files import read_mapping
+from nemo_overlap.plan.parsing.values import count, word
+from nemo_overlap.plan.records.hardware import GPUS, Hardware
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import Pins, Why
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resolve import resolve, resolve_before_launch
-from nemo_overlap.plan.search import search
-from nemo_overlap.plan.values import count, word
+from nemo_overlap.plan.rules.variables import MANAGED
+from nemo_overlap.plan.search.capacity import launch_keys, layout_keys
+from nemo_overlap.plan.search.ranking import search
+from nemo_overlap.recipes import RECIPES
+
+_A_CANDIDATE = Why("A candidate of the search.", "estimated")
+_MOST_REFUSED = 100  # layouts that a search tries beyond those that it is to show
 
 
 def list_recipes(arguments: Namespace) -> int:
@@ -69,22 +76,17 @@ def search_layouts(arguments: Namespace) -> int:
         raise JobError(error("bad-value", "A search is for one GPU type. Give --gpu or --hardware, and no rehearse."))
     hardware = Hardware(probed.gpu if probed else GPUS[job.gpu])
 
-    plans: list[Plan] = []
-    # More than asked for, since the overlap settings rule some out.
-    for layout in search(job, hardware.gpu, request.layout, top=4 * top, context_keys=request.context):
-        pins = {name: value for name, value in asdict(layout).items() if name in LAYOUT_KEYS}
-        plan = resolve(job, hardware, replace(request, layout=pins), advise=False)
-        if plan.ok:
-            chosen = [name for name in pins if name not in request.layout]
-            reasons = plan.reasons | dict.fromkeys(chosen, "A candidate of the search.")
-            plans.append(replace(plan, reasons=reasons, origins=plan.origins | dict.fromkeys(chosen, "estimated")))
-    plans = sorted(plans, key=lambda plan: plan.estimate["step_s"] or 0)[:top]
+    # A layout may still break a rule that the search does not know, such as one on the user's variables.
+    layouts = islice(search(job, hardware, request), top + _MOST_REFUSED)
+    candidates = (request.with_fallbacks(layout_keys(layout).because(_A_CANDIDATE)) for layout in layouts)
+    resolved = (resolve(job, hardware, candidate, advise=False) for candidate in candidates)
+    plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)
     findings = () if plans else _plan(job, request, probed).findings
     launch = [_launch_line(_read_keys(arguments), plan) for plan in plans]
 
     if arguments.json:
-        candidates = [plan.to_dict() | {"launch": line} for plan, line in zip(plans, launch, strict=True)]
-        _print_json({"format": 1, "candidates": candidates, "findings": list(map(asdict, findings))})
+        entries = [plan.to_dict() | {"launch": line} for plan, line in zip(plans, launch, strict=True)]
+        _print_json({"format": 1, "candidates": entries, "findings": list(map(asdict, findings))})
     else:
         from nemo_overlap.cli.render import print_candidates, print_findings
 
@@ -107,7 +109,7 @@ def preflight(arguments: Namespace) -> int:
         if sys.stderr.isatty():
             print(f"Running {plan.title} on an emulated GPU ...", file=sys.stderr)
         with Worker(arguments.log) as worker:
-            result = worker.run(Named(job.recipe, _read_keys(arguments), request.env), stages)
+            result = worker.run(Named(job.recipe, _read_keys(arguments).by_name, request.env), stages)
     else:
         result = Preflight(plan, plan.findings)
     if arguments.json:
@@ -140,7 +142,7 @@ def probe_node(arguments: Namespace) -> int:
 def index_data(arguments: Namespace) -> int:
     """Build the data indices of a job beforehand. Needs NeMo and the data, but no GPU."""
     recipe, keys = _read_recipe(arguments.recipe), _read_keys(arguments)
-    if not {"data_path", "dir"} <= keys.keys():
+    if RunOptions.data_path not in keys or RunOptions.dir not in keys:
         raise JobError(error("bad-value", "Indices are for data_path, and go under dir. Give both, as the job will."))
     describe(recipe, keys)  # before the slow import, so that a mistake is reported at once
     from nemo_overlap.graph.index import build_index
@@ -148,7 +150,7 @@ def index_data(arguments: Namespace) -> int:
     try:
         print(f"The indices are in {build_index(recipe, keys)}")
     except OSError as problem:
-        raise JobError(error("bad-file", f"Cannot index {keys['data_path']}: {problem}")) from None
+        raise JobError(error("bad-file", f"Cannot index {keys[RunOptions.data_path]}: {problem}")) from None
     return 0
 
 
@@ -159,7 +161,7 @@ def exec_command(arguments: Namespace) -> int:
     keys = _read_keys(arguments)
     job, request = describe(_read_recipe(arguments.recipe), keys)
     try:
-        boot(Task(job, replace(request, env=_read_env(arguments)), keys))
+        boot(Task(job, replace(request, env=_read_env(arguments)), keys.by_name))
         replace_process(arguments.command)
     except JobError as problem:
         print(problem, file=sys.stderr)
@@ -180,21 +182,36 @@ def _read_recipe(typed: str) -> Recipe:
 
 
 def _pairs(arguments: Namespace) -> list[tuple[str, str]]:
-    # `tp = 2` arrives as three words.
-    words = re.sub(r"\0(?=\s*=)|(?<==)\0(?![^\0]*=)", "", "\0".join(arguments.keys)).split("\0")
-    if stray := [entry for entry in words if entry.strip() and "=" not in entry]:
-        raise JobError(error("bad-value", f"{stray[0]!r} is not of the form key=value, such as tp=2."))
-    return [(key.strip(), value.strip()) for key, _, value in (entry.partition("=") for entry in words) if key or value]
+    pairs = []
+    for entry in _joined(arguments.keys):
+        key, equals, value = (part.strip() for part in entry.partition("="))
+        if key and not equals:
+            raise JobError(error("bad-value", f"{entry!r} is not of the form key=value, such as tp=2."))
+        if key or value:
+            pairs.append((key, value))
+    return pairs
+
+
+def _joined(words: list[str]) -> list[str]:
+    """Joins `tp = 2`, which the shell has split into three words."""
+    entries: list[str] = []
+    for each in words:
+        begins_with_equals = each.lstrip().startswith("=")
+        if entries and (begins_with_equals or (entries[-1].endswith("=") and "=" not in each)):
+            entries[-1] += each
+        else:
+            entries.append(each)
+    return entries
 
 
 def _read_env(arguments: Namespace) -> dict[str, str]:
-    """`NAME=value`, for a variable that the plan sets, stands for the executor's variable."""
+    """Reads each `NAME=value` of a variable that the plan sets. It stands for the executor's variable."""
     return {key.upper(): value for key, value in _pairs(arguments) if key.upper() in MANAGED}
 
 
-def _read_keys(arguments: Namespace) -> dict[str, Any]:
+def _read_keys(arguments: Namespace) -> Pins:
     pairs = [(key, value) for key, value in _pairs(arguments) if key.upper() not in MANAGED]
-    return parse_keys([*pairs, ("gpu", getattr(arguments, "gpu", None))])
+    return user_pins([*pairs, (Job.gpu.name, getattr(arguments, "gpu", None))])
 
 
 def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
@@ -202,17 +219,21 @@ def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
     probed = None
     if getattr(arguments, "hardware", None) is not None:
         probed = Probe.from_dict(read_mapping(arguments.hardware, "a hardware file"))
-        keys = {"num_gpus_per_node": probed.count} | keys
+        keys = Pins().pin(Job.gpus_per_node, probed.count, Why("The node has so many.", "derived")) | keys
     job, request = describe(recipe, keys)
     return job, replace(request, env=_read_env(arguments)), probed
 
 
-def _launch_line(keys: dict[str, Any], plan: Plan) -> str:
+def _step_s(plan: Plan) -> float:
+    return plan.predicted.step.step_s if plan.predicted.step else 0
+
+
+def _launch_line(keys: Pins, plan: Plan) -> str:
     job = plan.job
-    size = {"num_nodes": job.num_nodes, "num_gpus_per_node": job.gpus_per_node}
+    size = Pins().pin(Job.num_nodes, job.num_nodes).pin(Job.gpus_per_node, job.gpus_per_node)
     # The `nemo` command cuts a factory's arguments at commas, so a table cannot be one of them.
-    simple = {key: value for key, value in keys.items() if key != "tp_comm_overlap_cfg"}
-    arguments = ",".join(f"{key}={value}" for key, value in (simple | size | launch_keys(plan.layout)).items())
+    pins = keys.without([OverlapSettings.tp_comm_overlap_cfg]) | size | launch_keys(plan.layout)
+    arguments = ",".join(f"{key}={value}" for key, value in pins.by_name.items())
     return f"nemo llm pretrain --factory {shlex.quote(f'{job.recipe}({arguments})')} -y run.executor=cluster"
 
 

@@ -4,17 +4,19 @@ Exit status: 0 when the job can run, 1 when it cannot, 2 for a wrong call, 3 whe
 """
 
 import argparse
+import functools
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_overlap import __version__
 from nemo_overlap.cli import commands, report
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.keys import KEYS
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.keys import KEYS, TOPICS, key_lines
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.recipes import RECIPES
 
 
 class _Completion(argparse.Action):
@@ -33,6 +35,16 @@ class _Completion(argparse.Action):
         parser.exit()
 
 
+@functools.cache
+def _keys_help() -> str:
+    wrapper = textwrap.TextWrapper(width=100, initial_indent="  ", subsequent_indent="      ")
+    sections = []
+    for topic, record in TOPICS.items():
+        lines = [wrapper.fill(line.replace("`", "")) for line in key_lines(record)]
+        sections.append("\n".join([f"keys for {topic.lower()}:", *lines, ""]))
+    return "\n".join(sections)
+
+
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="nemo-overlap",
@@ -45,11 +57,18 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     def add(name: str, run: Callable[[argparse.Namespace], int], example: str) -> argparse.ArgumentParser:
         epilog = f"example: nemo-overlap {name} {example}"
-        command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
+        takes_keys = name in ("explain", "search", "preflight", "exec", "index")
+        command = subparsers.add_parser(
+            name,
+            help=run.__doc__,
+            description=run.__doc__,
+            epilog=f"{_keys_help()}\n{epilog}" if takes_keys else epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         command.set_defaults(run=run)
         if name not in ("exec", "index"):
             command.add_argument("--json", action="store_true", help="print JSON, and nothing else")
-        if name in ("explain", "search", "preflight", "exec", "index"):
+        if takes_keys:
             command.add_argument("recipe", help="a name from `nemo-overlap list`")
             command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
         if name in ("explain", "search"):
@@ -90,6 +109,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except JobError as problem:
         print(problem, file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -10,9 +10,11 @@ from rich.text import Text
 
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.plan.findings import Finding
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.plan import Plan, brief
-from nemo_overlap.plan.recipe import Recipe
+from nemo_overlap.plan.records.estimate import Estimate, Memory
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.pins import Origin
+from nemo_overlap.plan.records.plan import Plan, brief
+from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.preflighting.result import UNSEEN, Collectives, Preflight, RankTrace
 
 _SECTIONS = {
@@ -23,7 +25,12 @@ _SECTIONS = {
     "env": "Environment",
 }
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
-_ORIGIN_STYLES = {"published": "green", "derived": "cyan", "estimated": "yellow", "user": "magenta"}
+_ORIGIN_STYLES: dict[Origin | None, str] = {
+    "published": "green",
+    "derived": "cyan",
+    "estimated": "yellow",
+    "user": "magenta",
+}
 _VERDICTS = {
     "passed": Text("The job passed its preflight.", "green"),
     "failed": Text("The job cannot run.", "bold red"),
@@ -38,7 +45,7 @@ def console() -> Console:
 
 
 def print_table(table: Table) -> None:
-    """Without the spaces that rich pads each line with."""
+    """Prints a table without the spaces that rich pads each line with."""
     out = console()
     with out.capture() as captured:
         out.print(table)
@@ -95,14 +102,14 @@ def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None
         return
 
     def row(plan: Plan) -> tuple[str, ...]:
-        layout, estimate = plan.layout, plan.estimate
+        layout, memory, step = plan.layout, plan.predicted.memory, plan.predicted.step
         savers = {"recompute": layout.recompute_layers or layout.recompute, "offload": layout.offload_layers or "none"}
         described = " ".join([str(layout), *(f"{name}:{how}" for name, how in savers.items() if how != "none")])
         speed = ("-", "-", "-")
-        if step := estimate["step_s"]:
-            exposed = sum(estimate["exposed_communication_s"].values()) / step
-            speed = (f"{estimate['tokens_per_s_per_gpu']:,.0f}", f"{estimate['mfu']:.0%}", f"{exposed:.1%}")
-        return described, str(layout.micro_batch_size), *speed, f"{estimate['peak_memory_gib']:.0f} GiB"
+        if step:
+            exposed = sum(step.exposed_s.values()) / step.step_s
+            speed = (f"{step.tokens_per_s_per_gpu:,.0f}", f"{step.mfu:.0%}", f"{exposed:.1%}")
+        return described, str(layout.micro_batch_size), *speed, f"{memory.total_gib:.0f} GiB" if memory else "-"
 
     out = console()
     headers = ("#", "layout", "micro-batch", "tokens/s/GPU", "MFU", "exposed comm.", "memory")
@@ -121,8 +128,8 @@ def print_plan(plan: Plan) -> None:
             out.print()
             print_table(_table(("setting", "value", "origin", "why"), rows, _SECTIONS[section]))
     out.print()
-    if plan.estimate["peak_memory_gib"] is not None:
-        _print_estimate(plan.estimate, out)
+    if plan.predicted.memory:
+        _print_estimate(plan.predicted, plan.predicted.memory, out)
         out.print()
     print_findings(plan.findings)
     out.print(Text("The job can run.", "green") if plan.ok else Text("The job cannot run.", "bold red"))
@@ -162,30 +169,30 @@ def _collectives_row(trace: RankTrace, each: Collectives) -> tuple[Any, ...]:
 
 
 def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str]]:
-    """A table's layers get a line each."""
+    """Makes a row of the values that share a reason. A userbuffer table's layers get a line each."""
     return [
         (
             "\n".join(values),
             "\n".join(" ".join(map(brief, values.values())).split()),
-            Text(origin, _ORIGIN_STYLES.get(origin, "")),
-            reason,
+            Text(why.origin or "", _ORIGIN_STYLES.get(why.origin, "")),
+            why.reason,
         )
-        for values, origin, reason in plan.by_reason(section)
+        for why, values in plan.by_reason(section).items()
     ]
 
 
-def _print_estimate(estimate: dict[str, Any], out: Console) -> None:
+def _print_estimate(estimate: Estimate, memory: Memory, out: Console) -> None:
     out.print(Text("Estimate (from a model, not a measurement)", "bold"))
-    peak, room = estimate["peak_memory_gib"], estimate["memory_with_head_room_gib"]
+    peak, room = memory.total_gib, memory.with_head_room_gib
     out.print(f" peak memory {peak:.0f} GiB; {room:.0f} GiB with room for CUDA, NCCL and fragmentation")
-    if (step := estimate["step_s"]) is None:
+    if (step := estimate.step) is None:
         out.print(" no estimate of speed: this GPU's peak rate is unknown")
         return
     out.print(
-        f" {estimate['tokens_per_s_per_gpu']:,.0f} tokens/s a GPU, {step:.2f} s a step, MFU {estimate['mfu']:.0%}"
-        f" (error on published runs: {estimate['median_error']:.1%} at the median,"
-        f" {estimate['p90_error']:.1%} at the 90th percentile)"
+        f" {step.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {step.step_s:.2f} s a step, MFU {step.mfu:.0%}"
+        f" (error on published runs: {estimate.median_error:.1%} at the median,"
+        f" {estimate.p90_error:.1%} at the 90th percentile)"
     )
-    for name, seconds in estimate["step_parts_s"].items():
-        if (share := seconds / step) >= 0.0005:
+    for name, seconds in step.parts.items():
+        if (share := seconds / step.step_s) >= 0.0005:
             out.print(Text.assemble(f" {name:>12} {share:6.1%} ", Text("#" * round(share * _BAR_WIDTH), "blue")))

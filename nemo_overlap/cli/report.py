@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.values import positive
+from nemo_overlap.plan.parsing.values import positive
 
 if TYPE_CHECKING:
     from nemo_overlap.report.collect import Report

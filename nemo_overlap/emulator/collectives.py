@@ -61,7 +61,8 @@ _under_way: set[_Work] = set()
 def record(group: str, operation: str, size: int, overlapped: bool | None) -> Call:
     call = Call(group, operation, size, overlapped)
     if not DEVICE.computes:
-        (DEVICE.graph.collectives if DEVICE.graph else LOG).append(call)
+        log = DEVICE.graph.collectives if DEVICE.graph else LOG
+        log.append(call)
     return call
 
 
@@ -72,7 +73,7 @@ def settle() -> None:
 
 
 def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`operator` is one of c10d's. Those that have two sides take the output first."""
+    """Checks and runs one of c10d's operators. Those that have two sides take the output first."""
     names, defaults, operation = _describe(operator)
     arguments = defaults | dict(zip(names, args, strict=False)) | kwargs
     group = dist.ProcessGroup.unbox(arguments["process_group"])
@@ -93,12 +94,15 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         elif streams.on_side_stream():
             call.overlapped = None
     returns = len(operator._schema.returns)
-    return (args[0], work.boxed()) if returns == 2 else work.boxed() if returns else None
+    if returns == 0:
+        return None
+    return (args[0], work.boxed()) if returns == 2 else work.boxed()
 
 
 @cache
 def _describe(operator: Any) -> tuple[list[str], dict[str, Any], str]:
-    arguments, name = operator._schema.arguments, operator._schema.name.partition("::")[2].strip("_")
+    arguments = operator._schema.arguments
+    name = operator._schema.name.partition("::")[2].strip("_")
     defaults = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
     operation = next((ours for theirs, ours in _OPERATIONS.items() if name.startswith(theirs)), name)
     return [argument.name for argument in arguments], defaults, operation
@@ -124,7 +128,17 @@ def _run_on_gloo(operator: Any, operation: str, arguments: dict[str, Any]) -> An
     if "reduce_op" in arguments and arguments["reduce_op"].op() == _PREMULTIPLIED_SUM:  # gloo lacks it
         _premultiply(arguments)
     result = operator(**arguments)
-    return _Work(dist.Work.unbox(result).wait).boxed() if operation in ("send", "receive") else result
+    if operation in ("send", "receive"):
+        return _Work(dist.Work.unbox(result).wait).boxed()
+    return _finished(result) if streams.on_side_stream() and result is not None else result
+
+
+def _finished(result: Any) -> Any:
+    """Waits for an operator's work. A stream runs its calls in turn, and gloo's threads would run them at once."""
+    *tensors, work = result if isinstance(result, tuple) else (result,)
+    dist.Work.unbox(work).wait()
+    done = FakeWork().boxed()
+    return (*tensors, done) if tensors else done
 
 
 def premultiplied_sum(factor: Any) -> Any:

@@ -1,6 +1,7 @@
 """Stands in for `torch.cuda`: the device's properties, its memory counters, its generator and CUDA graphs."""
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -34,7 +35,7 @@ class _Guard(contextlib.nullcontext[None]):
 
 
 class _Generator:
-    """One that is made by a clone holds a state of its own. The default one is the CPU's."""
+    """A CUDA generator. A clone holds a state of its own, and the default one uses the CPU's."""
 
     def __init__(self, state: Any = None) -> None:
         self._state = state
@@ -161,7 +162,7 @@ def install() -> None:
     replace_names(torch.cuda, streams.CUDA_NAMES | _device_names() | _memory_names() | random_names | graph_names)
     vars(torch.cuda.random).update(random_names)
     # What still reaches this is a real call to CUDA, which nothing above has caught.
-    torch.cuda._lazy_init = lambda: beyond_the_emulator("one of the CUDA calls that this job makes")
+    torch.cuda._lazy_init = lambda: beyond_the_emulator(f"torch.cuda.{sys._getframe(1).f_code.co_name}")
     replace_names(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop"), _nothing))
     torch.version.cuda = _CUDA_VERSION
     torch.cuda.nccl.version = lambda: _NCCL_VERSION

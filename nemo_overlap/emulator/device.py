@@ -6,16 +6,16 @@ from typing import Any, NoReturn
 
 
 class NativeError(RuntimeError):
-    """The real native code would refuse this call too, so the job is at fault."""
+    """A call that the real native code would refuse too, so the job is at fault."""
 
 
 class EmulatorLimit(NotImplementedError):
-    """A GPU may well do this, and the emulator cannot. It says nothing about the job."""
+    """A call that a GPU may well take, and the emulator cannot. It says nothing about the job."""
 
 
 @dataclass(frozen=True)
 class Board:
-    """What the driver would report."""
+    """A GPU as the driver would report it."""
 
     name: str
     capability: tuple[int, int]
@@ -42,7 +42,7 @@ issued: Counter[str] = Counter()
 
 
 def require(condition: Any, rule: str) -> None:
-    """A check that the native code makes."""
+    """Makes one of the native code's checks, and raises NativeError if it fails."""
     if not condition:
         raise NativeError(rule)
 

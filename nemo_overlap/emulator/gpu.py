@@ -17,7 +17,10 @@ _PR_SET_THP_DISABLE = 41
 
 
 def install(board: Board, computes: bool) -> None:
-    """With `computes`, every value is right and the ranks are real. Without, a model of any size fits."""
+    """Installs the emulated GPU in this process.
+
+    With `computes`, every value is right and the ranks are real. Without, a model of any size fits.
+    """
     DEVICE.board, DEVICE.computes = board, computes
     torch.set_num_threads(1)
     # Where FlashAttention is installed, TE would call its kernels, and we stand in for cuDNN's.

@@ -12,7 +12,7 @@ from nemo_overlap.emulator.device import DEVICE
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 SMALL = 2**17
-"""Elements. Tensors up to this size always hold values, so that losses, norms and counts can be read."""
+"""The most elements of a tensor that always holds values, so that losses, norms and counts can be read."""
 _LARGEST_INDEX = 2**22  # elements; token ids, masks and routing maps steer the Python around them
 _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 _BLOCK_BYTES = 512  # the caching allocator rounds up to this
@@ -28,7 +28,7 @@ _empty, _empty_strided = torch.empty, torch.empty_strided
 
 @dataclass
 class Usage:
-    """In bytes."""
+    """The GPU memory in use, in bytes."""
 
     live: int = 0
     peak: int = 0
@@ -79,7 +79,7 @@ def is_on_gpu(tensor: Any) -> bool:
 
 
 def is_freed(tensor: Any) -> bool:
-    """Whether its storage was resized to nothing, as FSDP does with weights that it has used."""
+    """Returns whether the tensor's storage was resized to nothing, as FSDP does with weights that it has used."""
     allocation = allocation_of(storage_of(tensor))
     return allocation is not None and allocation.size == 0 and tensor.numel() > 0
 
@@ -97,7 +97,7 @@ def has_values(elements: int, dtype: Any) -> bool:
 
 
 def blank(shape: Sequence[int], dtype: Any, stride: Sequence[int] | None = None) -> Any:
-    """A tensor on the host. Without values its pages are never touched, and so it takes no memory."""
+    """Returns a new tensor on the host. Without values its pages are never touched, and so it takes no memory."""
     elements = torch.Size(shape).numel()
     if elements * dtype.itemsize > _LARGEST_MALLOC and not DEVICE.computes:
         pages = mmap.mmap(-1, elements * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
@@ -113,7 +113,7 @@ def blank(shape: Sequence[int], dtype: Any, stride: Sequence[int] | None = None)
 
 
 def new(shape: Sequence[int], dtype: Any) -> Any:
-    """A native function's output."""
+    """Returns a new tensor on the GPU, for a native function's output."""
     return put_on_gpu(blank(tuple(shape), dtype))
 
 

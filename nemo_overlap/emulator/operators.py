@@ -20,7 +20,7 @@ _empty_strided = torch.empty_strided
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_dot_product_flash_attention")
 _READ_BY_THE_HOST = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "is_pinned", "is_same_size", "set_")
-_OUTGROW_THEIR_INPUTS = ("embedding", "index_select", "repeat", "mm", "bmm", "cat", "stack")
+_OUTGROW_THEIR_INPUTS = ("embedding", "index_select", "repeat", "mm", "bmm", "cat", "stack", "slice_backward")
 
 
 class _Kind(enum.Enum):
@@ -72,7 +72,10 @@ _CPU_KERNELS: dict[str, Any] = {
 
 
 class Operators(TorchDispatchMode):
-    """Every tensor is a CPU tensor. An output is on the GPU if an input is, or if no Python asked for the host."""
+    """Runs each operator on CPU tensors, and marks the outputs that are on the GPU.
+
+    An output is on the GPU if an input is, or if no Python asked for the host.
+    """
 
     on_host = False
 
@@ -160,7 +163,7 @@ def _without_large_values(
 
 
 def _even_topk(planned: Any, scores: Any, dimension: int = -1) -> tuple[Any, Any]:
-    """Takes the places in turn, so that every expert gets the same number of tokens."""
+    """Stands in for topk. It takes the places in turn, so that every expert gets the same number of tokens."""
     values, indices = map(_blank_like, planned)
     if has_values(indices.numel(), indices.dtype) and indices.numel():
         chosen = indices.movedim(dimension, -1)
@@ -176,7 +179,7 @@ _plans: dict[Any, Any] = {}
 
 
 def _planned(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result on the meta device, whose kernels make the real ones' checks. Cached, because they are slow."""
+    """Returns the result on the meta device, whose kernels make the real ones' checks. They are slow, so it caches."""
     key = (operator, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())))
     if key not in _plans:
         on_meta = {name: _map_tensors(_on_meta, value) for name, value in kwargs.items()}

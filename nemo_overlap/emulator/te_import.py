@@ -32,7 +32,7 @@ _BACKENDS = ("NVTE_No_Backend", "NVTE_F16_max512_seqlen", "NVTE_F16_arbitrary_se
 
 
 def intercept(source: Path) -> None:
-    """`source` is the folder that holds the package, as `find_source` gives it."""
+    """Has later imports load Transformer Engine from `source`, the folder that `find_source` gives."""
     if str(source) not in sys.path:
         sys.path.insert(0, str(source))  # so that the metadata gives its version, and not an installed one's
     sys.meta_path.insert(0, _Importer(source))
@@ -111,7 +111,10 @@ class _TritonKernel:
 
 
 def _native_function(name: str) -> Callable[..., Any]:
-    """Looked up at each call, because the stand-ins import the package that imports this."""
+    """Returns a function that calls the stand-in of this name.
+
+    The stand-in is looked up at each call, because the stand-ins import the package that imports this.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         from nemo_overlap.emulator.native import call_native
@@ -123,7 +126,7 @@ def _native_function(name: str) -> Callable[..., Any]:
 
 
 def _native_names(python: str) -> dict[str, Any]:
-    """Every name of the native module that TE's `python` uses, whether we have a stand-in for it or not."""
+    """Returns every name of the native module that TE's `python` uses, whether we have a stand-in for it or not."""
     functions = re.findall(r"\btex\.([a-z]\w+)", python) + re.findall(r"\bmulti_tensor_\w+", python)
     names: dict[str, Any] = {name: _native_function(name) for name in (*functions, "get_cudnn_version")}
     for name in ("CommOverlap", "CommOverlapP2P", "CommOverlapHelper"):  # classes, because annotations name them
@@ -140,5 +143,6 @@ def _native_names(python: str) -> dict[str, Any]:
     }
     make_enum: Any = enum.IntEnum
     for name, values in members.items():
-        names[name] = make_enum(name, values, module=_NATIVE, start=-1 if name == "NVTE_Fused_Attn_Backend" else 0)
+        start = -1 if name == "NVTE_Fused_Attn_Backend" else 0
+        names[name] = make_enum(name, values, module=_NATIVE, start=start)
     return names

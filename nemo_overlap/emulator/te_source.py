@@ -23,7 +23,7 @@ _WAY_OUT = (
 
 
 def find_source() -> Path:
-    """The folder that holds the package: the one that the user names, the installed one, or the cached wheel's."""
+    """Returns the folder that holds the package: the user's, the installed one, or the cached wheel's."""
     if named := os.environ.get(SOURCE_VARIABLE):
         folder = Path(named).expanduser().resolve()
         if not (_has_package(folder) and any(folder.glob("transformer_engine-*-info"))):

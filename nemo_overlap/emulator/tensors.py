@@ -138,7 +138,7 @@ def _make_wrapper_subclass(*args: Any, **kwargs: Any) -> Any:
 
 
 def _resize(storage: Any, size: int) -> Any:
-    """On the GPU only the account shrinks, so that a use after free is an error and not a crash."""
+    """Resizes a storage. On the GPU only the account shrinks, so that a use after free is an error and not a crash."""
     allocation = memory.allocation_of(storage)
     if allocation is None or size > memory.real_bytes(storage):
         torch._C.StorageBase.resize_(storage, size)
@@ -154,7 +154,7 @@ def _storage_bytes(storage: Any) -> int:
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """CUDA's keeps a mask of one byte an element, and the CPU's one of the input's type."""
+    """Runs dropout with a mask of one byte an element, as CUDA does. The CPU's mask has the input's type."""
     if training and 0 < p < 1 and not inplace and is_on_gpu(input):
         return torch.native_dropout(input, p, True)[0]
     return _real_dropout(input, p, training, inplace)

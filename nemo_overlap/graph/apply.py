@@ -3,93 +3,93 @@
 from collections.abc import Iterator
 from typing import Any
 
+import nemo_run as run
 from fiddle import history
+from megatron.core.distributed import DistributedDataParallelConfig
 from nemo.collections import llm
 
-from nemo_overlap.graph.parts import callbacks_of, record_of, require_parts
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.graph.pieces import callbacks_of, note_of, require_configs
+from nemo_overlap.plan.findings import Finding, JobError, error
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.setting import Setting, Target
 from nemo_overlap.plan.resume import save_lead_s
+from nemo_overlap.training.access import explicit_arguments, get, has, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.fields import STRATEGY_FIELDS, Parts, get, has, is_a, passed
+from nemo_overlap.training.configs import NemoConfigs, path_of
+from nemo_overlap.training.fields import graph_values
 from nemo_overlap.training.requeue import SaveBeforeStop
 
-OURS = history.Location("nemo_overlap", 0, None)
+WRITTEN_BY_PLAN = history.Location("nemo_overlap", 0, None)
 
-# The fields that a key pins, as (piece of Parts, argument).
-FIELDS_OF = {
-    **{key: (("strategy", name),) for key, name in STRATEGY_FIELDS.items()},
-    "num_nodes": (("trainer", "num_nodes"),),
-    "num_gpus_per_node": (("trainer", "devices"),),
-    "global_batch_size": (("data", "global_batch_size"),),
-    "micro_batch_size": (("data", "micro_batch_size"),),
-    "fsdp": (("strategy", "fsdp"), ("ddp", "use_megatron_fsdp")),
-    "recompute": (("config", "recompute_granularity"),),
-    "recompute_layers": (("config", "recompute_num_layers"),),
-    "offload_layers": (("config", "cpu_offloading"), ("config", "cpu_offloading_num_layers")),
-    "cuda_graphs": (("config", "cuda_graph_impl"), ("config", "enable_cuda_graph")),
-    "buffer_registration": (("ddp", "nccl_ub"),),
-    "keep_fp8_transpose_cache": (("ddp", "keep_fp8_transpose_cache"),),
-}
+# Fields that follow from a plan without being the target of a setting.
+MODEL_SEQ_LENGTH = Target("model", "seq_length")
+_RECOMPUTE_METHOD = Target("model", "recompute_method")
+_SYNTHETIC_SAMPLES = Target("data", "num_train_samples")
+FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, _RECOMPUTE_METHOD, _SYNTHETIC_SAMPLES)
 
 
-def writing_as_ours() -> Any:
-    """Inside this context, Fiddle's history shows a value as ours and not the user's."""
-    return history.custom_location(lambda: OURS)
+def writing_as_plan() -> Any:
+    """Returns a context inside which Fiddle's history shows a value as the plan's, and not the user's."""
+    return history.custom_location(lambda: WRITTEN_BY_PLAN)
 
 
-def apply_plan(recipe: Any, plan: Plan) -> None:
-    parts, record = require_parts(recipe), record_of(recipe) or {}
-    with writing_as_ours():
-        for node, name, value in _values(plan, parts, get(parts.trainer, "max_steps")):
-            # Megatron takes VP 1 for an interleaved schedule, which nobody means by it.
-            yours = f"{piece_name(parts, node)}.{name}" in record.get("yours", ()) and name != STRATEGY_FIELDS["vp"]
-            if yours or not has(node, name):
-                continue
-            if value is not None or name == STRATEGY_FIELDS["vp"]:
-                setattr(node, name, value)
-            elif name in passed(node):
-                delattr(node, name)
+def apply_plan(graph: Any, plan: Plan) -> None:
+    """Writes a plan, and undoes the one before it. Fields that the user has overridden stay as they are."""
+    _spell_out_ddp(require_configs(graph).strategy)
+    configs, note = require_configs(graph), note_of(graph)
+    user_fields = set(note.user_fields or ())
+    user_fields -= set(map(path_of, Layout.vp.targets))  # Megatron must get None for the user's 1
+
+    def write(target: Target, value: Any) -> None:
+        piece = configs.piece(target)
+        if path_of(target) in user_fields:
+            return
+        if value is not None:
+            setattr(piece, target.field, value)
+        elif target.field in explicit_arguments(piece):
+            delattr(piece, target.field)
+
+    with writing_as_plan():
+        for setting, target, value in graph_values(plan):
+            if configs.piece(target) is None and value not in (None, setting.default):
+                raise JobError(_no_config(setting, target, value))
+            if configs.accepts(setting, target, value):
+                write(target, value)
+        for target, value in _following_values(plan, configs):
+            write(target, value)
+        if RunOptions.save_lead_s not in note.keys:  # the more nodes, the faster they write
+            for saver in callbacks_of(graph, SaveBeforeStop):
+                saver.lead_s = save_lead_s(plan.job)
 
 
-def keep_settings(recipe: Any, settings: dict[str, Any]) -> None:
-    """Hands the callback what the user set on other configs: once built, those cannot tell a choice from a default."""
-    for callback in callbacks_of(recipe, CommOverlapCallback):
-        for name, value in settings.items():
+def _spell_out_ddp(strategy: Any) -> None:
+    """Replaces NeMo's word for Megatron's DDP with a config of it, which can take a plan's values."""
+    if get(strategy, "ddp") == "megatron":
+        strategy.ddp = run.Config(DistributedDataParallelConfig)
+
+
+def _no_config(setting: Setting[Any], target: Target, value: Any) -> Finding:
+    message = (
+        f"The plan has {setting.name}={value}, but the recipe has no {target.part} config to take it. Undo the "
+        f"override that replaced that config, or set {setting.name}={setting.default}."
+    )
+    return error("setting-has-no-target", message)
+
+
+def _following_values(plan: Plan, configs: NemoConfigs) -> Iterator[tuple[Target, Any]]:
+    yield MODEL_SEQ_LENGTH, plan.job.seq_length
+    yield _RECOMPUTE_METHOD, "block" if plan.layout.recompute_layers else None
+    max_steps = get(configs.trainer, "max_steps")
+    if is_a(configs.data, llm.MockDataModule) and has(configs.data, _SYNTHETIC_SAMPLES.field) and max_steps > 0:
+        yield _SYNTHETIC_SAMPLES, max_steps * plan.job.global_batch_size
+
+
+def hand_to_callback(graph: Any, settings: Pins) -> None:
+    """Makes overlap settings the callback's arguments. A built config cannot tell a choice from a default."""
+    for callback in callbacks_of(graph, CommOverlapCallback):
+        for name, value in settings.by_name.items():
             if has(callback, name) and get(callback, name) is None:
                 setattr(callback, name, value)
-
-
-def piece_name(parts: Parts, node: Any) -> str:
-    return next((name for name, piece in vars(parts).items() if piece is node), "")
-
-
-def _values(plan: Plan, parts: Parts, max_steps: int) -> Iterator[tuple[Any, str, Any]]:
-    """None removes an argument, so that a plan also undoes the one before it."""
-    job, layout, config = plan.job, plan.layout, parts.config
-    sizes = {key: getattr(layout, key) for key in STRATEGY_FIELDS}
-    sizes |= {"vp": layout.vp if layout.vp > 1 else None, "etp": layout.etp if job.model.experts else None}
-    for key, name in STRATEGY_FIELDS.items():
-        yield parts.strategy, name, sizes[key]
-    yield parts.strategy, "fsdp", "megatron" if layout.fsdp else None
-    yield parts.trainer, "num_nodes", job.num_nodes
-    yield parts.trainer, "devices", job.gpus_per_node
-    if "save_lead_s" not in job.pinned:  # the more nodes, the faster they write
-        yield from (
-            (saver, "lead_s", save_lead_s(job)) for saver in parts.trainer.callbacks if is_a(saver, SaveBeforeStop)
-        )
-    yield parts.data, "global_batch_size", job.global_batch_size
-    yield parts.data, "micro_batch_size", layout.micro_batch_size
-    if is_a(parts.data, llm.MockDataModule) and max_steps > 0:
-        yield parts.data, "num_train_samples", max_steps * job.global_batch_size
-    yield config, "seq_length", job.seq_length
-    yield config, "recompute_granularity", None if layout.recompute == "none" else layout.recompute
-    yield config, "recompute_method", "block" if layout.recompute_layers else None
-    yield config, "recompute_num_layers", layout.recompute_layers or None
-    yield config, "cpu_offloading", layout.offload_layers > 0 or None
-    yield config, "cpu_offloading_num_layers", layout.offload_layers or None
-    # Not enable_cuda_graph: with that, the config fails when NeMo validates it a second time.
-    yield config, "cuda_graph_impl", "local" if layout.cuda_graphs else None
-    yield parts.ddp, "nccl_ub", layout.buffer_registration or None
-    yield parts.ddp, "keep_fp8_transpose_cache", layout.keep_fp8_transpose_cache or None
-    for name, value in plan.companions.items():
-        yield parts.owner_of(name), name, value

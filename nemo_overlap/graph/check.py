@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_overlap.graph.read import Reading, read_recipe
-from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.resolve import resolve_before_launch
 
 
@@ -27,10 +28,10 @@ def check(recipe: Any, gpu: str | None = None) -> Plan:
     return plan_for(read_for_gpu(recipe, gpu))
 
 
-def read_for_gpu(recipe: Any, gpu: str | None) -> Reading:
-    target = parse_keys({"gpu": gpu})
-    reading = read_recipe(recipe, target)
-    return reading._replace(job=replace(reading.job, **target))
+def read_for_gpu(graph: Any, gpu: str | None) -> Reading:
+    target = user_pins({Job.gpu.name: gpu})
+    reading = read_recipe(graph, target)
+    return reading._replace(job=target.laid_over(reading.job))
 
 
 def plan_for(reading: Reading) -> Plan:

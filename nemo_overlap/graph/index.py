@@ -1,16 +1,15 @@
 """Builds a recipe's data indices ahead of the job, so that its GPUs need not wait for them."""
 
-from typing import Any
-
 import fiddle as fdl
 import torch.distributed as dist
 
 from nemo_overlap.graph.build import build_recipe
-from nemo_overlap.plan.recipe import Recipe
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.recipe import Recipe
 
 
-def build_index(recipe: Recipe, keys: dict[str, Any]) -> str:
-    """Returns the folder that holds them."""
+def build_index(recipe: Recipe, keys: Pins) -> str:
+    """Builds the indices, and returns the folder that holds them."""
     graph = build_recipe(recipe, keys)
     trainer = graph.trainer
     data = fdl.build(graph.data)

@@ -1,20 +1,24 @@
 """Applies the node's plan to a submitted recipe, between deserialising it and building it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import nemo_run as run
 import yaml
 from nemo_run.core.serialization import yaml as _yaml_support  # noqa: F401 (registers run.Partial's representer)
 
-from nemo_overlap.graph.apply import apply_plan, keep_settings
-from nemo_overlap.graph.carry_over import carry_over
-from nemo_overlap.graph.parts import record_of, require_parts
+from nemo_overlap.graph.apply import apply_plan, hand_to_callback
+from nemo_overlap.graph.on_node import apply_nodes_plan
+from nemo_overlap.graph.pieces import note_of, require_configs, write_note
 from nemo_overlap.graph.read import Reading
 from nemo_overlap.node.boot import node_for
-from nemo_overlap.plan.findings import raise_errors
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.training.fields import has
+from nemo_overlap.plan.findings import JobError, error, raise_errors
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.setting import settings_of
+from nemo_overlap.training.configs import NemoConfigs
 
 
 class ResolvedOnNode(run.Partial):
@@ -26,33 +30,37 @@ class ResolvedOnNode(run.Partial):
 
     @classmethod
     def __unflatten__(cls, values: Iterable[Any], metadata: Any) -> Any:
-        recipe = run.Partial.__unflatten__(values, metadata)
-        node = node_for((record_of(recipe) or {}).get("task", ""))
+        graph = run.Partial.__unflatten__(values, metadata)
+        node = node_for(note_of(graph).task)
         if node is None or node.task.job is None:
-            return resolve_on_node(recipe)
-        plan = node.plan(node.task.job, node.task.request)
-        raise_errors(plan.findings)
-        if node.kept:
-            carry_over(recipe, node.task.job, node.kept)
-        apply_plan(recipe, plan)
-        return recipe
+            return _resolve_on_node(graph)
+        raise_errors(apply_nodes_plan(graph, node, node.task.job, node.task.request).findings)
+        return graph
 
 
-def prepare_for_node(recipe: Any, reading: Reading, plan: Plan, digest: str) -> None:
+def prepare_for_node(graph: Any, reading: Reading, plan: Plan, digest: str) -> None:
     """Edits a recipe that is being submitted as the task with this digest."""
-    keep_settings(recipe, reading.request.settings)
-    if reading.job.recipe and (record := record_of(recipe)):
-        record.update(yours=reading.yours, task=digest)
-        apply_plan(recipe, plan)  # so that the saved job, and later plugins, see the job's real size
-        resolve_on_node(recipe)
-    elif reading.request.layout["buffer_registration"] and has(ddp := require_parts(recipe).ddp, "nccl_ub"):
-        ddp.nccl_ub = True
+    hand_to_callback(graph, reading.request.pins.only(settings_of(OverlapSettings)))
+    if reading.job.recipe:
+        write_note(graph, replace(note_of(graph), user_fields=reading.user_fields, task=digest))
+        apply_plan(graph, plan)  # so that the saved job, and later plugins, see the job's real size
+        _resolve_on_node(graph)
+    elif plan.layout.buffer_registration:  # the plugin may have asked for it
+        _register_buffers(require_configs(graph))
 
 
-def resolve_on_node(recipe: Any) -> Any:
-    """In place, because NeMo-Run keeps the object that it handed to the plugin."""
-    object.__setattr__(recipe, "__class__", ResolvedOnNode)
-    return recipe
+def _register_buffers(configs: NemoConfigs) -> None:
+    (target,) = Layout.buffer_registration.targets
+    if not configs.accepts(Layout.buffer_registration, target, True):
+        message = "user_buffer_registration=True needs a DDP config. Set trainer.strategy.ddp to one, or drop it."
+        raise JobError(error("setting-has-no-target", message))
+    setattr(configs.piece(target), target.field, True)
+
+
+def _resolve_on_node(graph: Any) -> Any:
+    """Turns a recipe into a ResolvedOnNode. It does so in place, because NeMo-Run keeps the object."""
+    object.__setattr__(graph, "__class__", ResolvedOnNode)
+    return graph
 
 
 yaml.SafeDumper.add_representer(ResolvedOnNode, yaml.SafeDumper.yaml_representers[run.Partial])

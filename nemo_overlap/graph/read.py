@@ -1,187 +1,129 @@
 """Reads any recipe as a job and a request, telling the user's values from those that a recipe supplied."""
 
-import inspect
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-import torch
-from lightning.pytorch.strategies import DDPStrategy
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCallback
 
-import nemo_overlap.recipes  # noqa: F401 (fills RECIPES)
-from nemo_overlap.graph.apply import FIELDS_OF, OURS, piece_name
-from nemo_overlap.graph.build import build_recipe
-from nemo_overlap.graph.parts import callbacks_of, record_of, require_parts
-from nemo_overlap.plan.companions import COMPANIONS
-from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
+from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH
+from nemo_overlap.graph.graph_findings import graph_findings
+from nemo_overlap.graph.pieces import callbacks_of, has_note, note_of, require_configs
+from nemo_overlap.graph.user_fields import find_user_fields, overridden_settings
+from nemo_overlap.plan.findings import Finding, JobError, error
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.keys import CALLBACK_KEYS, CONTEXT_KEYS, KEYS, SETTING_KEYS, only, parse_keys
-from nemo_overlap.plan.layout import make_layout
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.plan.request import Mode, Request
+from nemo_overlap.plan.keys import CALLBACK_KEYS, checked, user_pins
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import make_layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.setting import Setting
+from nemo_overlap.recipes import RECIPES
+from nemo_overlap.training.access import build_if_config, get
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.fields import Parts, built, class_of, get, passed, read_job, read_layout, read_settings
-
-_AS_IN_THE_GRAPH = (
-    "precision",
-    "grad_reduce_in_fp32",
-    "link_gbps",
-    "memory_check",
-    "adapters",
-    "ragged_batches",
-    "synthetic_data",
-    "run_dir",
-)
-_OTHER_FIELDS = (("config", "seq_length"), ("config", "recompute_method"), ("data", "num_train_samples"))
+from nemo_overlap.training.configs import NemoConfigs, path_of
+from nemo_overlap.training.fields import read_layout, read_overlap_settings
+from nemo_overlap.training.observe import amend_job, read_job
 
 
 class Reading(NamedTuple):
     job: Job
     request: Request
     findings: list[Finding]  # what only the graph shows
-    yours: list[str]  # the fields of one of our recipes that a plan must leave alone
+    user_fields: list[str]  # the fields of one of our recipes that a plan must leave alone
 
 
-def read_recipe(recipe: Any, defaults: dict[str, Any]) -> Reading:
-    """`defaults` are keys that hold unless the user pinned others: the executor's size, or the GPU to check for."""
-    parts = require_parts(recipe)
-    devices = get(parts.trainer, "devices")
-    devices = len(devices) if isinstance(devices, list) else devices
-    if not isinstance(devices, int) or devices < 0:  # "auto" or -1
-        devices = defaults.get("num_gpus_per_node", 8)
-    values = {"num_nodes": get(parts.trainer, "num_nodes"), "num_gpus_per_node": devices, **read_layout(parts)}
-    values |= {key: get(parts.data, key) for key in ("seq_length", "global_batch_size")}
-    values |= parse_keys({key: value for key, value in values.items() if key in KEYS})
-    _check_shape(parts)
+def read_recipe(graph: Any, defaults: Pins) -> Reading:
+    """Reads a recipe. `defaults` hold unless the user set others: the executor's size, or the GPU to check for."""
+    configs = require_configs(graph)
+    sizes, layout = checked(_read_sizes(configs, defaults)), checked(read_layout(configs))
+    _check_shape(configs)
+    adapters = bool(get(graph, "peft") or get(graph, "model_transform"))
+    job = read_job(configs, sizes[Job.num_nodes], sizes[Job.gpus_per_node], adapters)
+    request = _overlap_request(graph, configs, make_layout(job, layout).replicas)
 
-    adapters = bool(get(recipe, "peft") or get(recipe, "model_transform"))
-    job = read_job(parts, values["num_nodes"], values["num_gpus_per_node"], adapters)
-    if callbacks_of(recipe, MegatronTokenDropCallback):
-        job = replace(job, knobs=replace(job.knobs, moe_pad_expert_input_to_capacity=True))
-    findings = list(_graph_findings(recipe, parts))
-    record, arguments = record_of(recipe), _callback_arguments(recipe)
-    layout = {key: values[key] for key in read_layout(parts)}
-    request = _request(recipe, parts, job, layout, arguments)
-    log = get(recipe, "log")
-    run_dir = get(log, "log_dir") and str(PurePosixPath(log.log_dir, get(log, "name", "default")))
-    job = replace(
-        job,
-        link_gbps=arguments.get("link_gbps"),
-        memory_check=arguments.get("memory_check", True),
-        gpu=defaults.get("gpu", "auto"),
-        run_dir=run_dir,
-    )
-    if not record or "name" not in record:
-        return Reading(job, request, findings, [])
-
-    yours = _users_fields(parts, record)
-    pinned = {key: values[key] for key, fields in FIELDS_OF.items() if any(".".join(f) in yours for f in fields)}
-    keys = defaults | record["keys"] | pinned | request.settings | {"seq_length": job.seq_length}
-    ours, our_request = describe(RECIPES[record["name"]], keys)
-    by_keys = describe(RECIPES[record["name"]], record["keys"])[0]
-    overridden = [
-        key for key in ("seq_length", "precision", "grad_reduce_in_fp32") if getattr(job, key) != getattr(by_keys, key)
-    ]
-    not_yours = [name for name in COMPANIONS if f"{piece_name(parts, parts.owner_of(name))}.{name}" not in yours]
-    ours = replace(
-        ours,
-        model=replace(job.model, ends_count_as_layers=ours.model.ends_count_as_layers),
-        knobs=replace(job.knobs, **dict.fromkeys(not_yours)),
-        model_seq_length=job.model_seq_length if "config.seq_length" in yours else None,
-        saves=bool(get(log, "ckpt")),
-        pinned=tuple(sorted({*record["keys"], *pinned, *overridden})),
-        **{key: getattr(job, key) for key in _AS_IN_THE_GRAPH},
-    )
-    unkeyed = {key: value for key, value in pinned.items() if key not in KEYS}
-    return Reading(ours, replace(request, layout=our_request.layout | unkeyed), findings, yours)
+    user_fields: list[str] = []
+    if note_of(graph).name:
+        user_fields = find_user_fields(configs, note_of(graph))
+        in_graph = Pins.from_record(job, SET_BY_USER) | Pins.from_record(job.config, SET_BY_USER) | layout
+        job, pins = _read_our_recipe(graph, job, defaults | request.pins, in_graph.because(SET_BY_USER), user_fields)
+        request = request.with_fallbacks(pins)
+    else:
+        job = (defaults.only([Job.gpu]) | request.pins).laid_over(job)
+        request = request.with_fallbacks(layout)
+    if callbacks_of(graph, MegatronTokenDropCallback):
+        job = replace(job, config=replace(job.config, moe_pad_expert_input_to_capacity=True))
+    return Reading(replace(job, run_dir=_run_dir(graph)), request, list(graph_findings(graph, configs)), user_fields)
 
 
-def _check_shape(parts: Parts) -> None:
+def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fields: list[str]) -> tuple[Job, Pins]:
+    """Describes the job again, from the factory's keys and the overrides since, and amends it from the graph.
+
+    The rest of the graph's layout is only provisional. `seen` is the job that the graph alone shows.
+    """
+    note = note_of(graph)
+    recipe = RECIPES[note.name]
+    by_keys, _ = describe(recipe, note.keys)
+    # A plan never writes these, so any difference from the keys is an override.
+    fixed: list[Setting[Any]] = [Job.seq_length, Job.precision, Job.grad_reduce_in_fp32]
+    changed = [setting for setting in fixed if setting.of(seen) != setting.of(by_keys)]
+    overrides = in_graph.only([*overridden_settings(user_fields), *changed])
+    job, request = describe(recipe, given | note.keys | overrides)
+
+    job = amend_job(job, require_configs(graph), seen.adapters)
+    job = job.configured_with(Pins.from_record(RecipeSettings(), AS_IN_THE_RECIPE))  # those are the plan's to choose
+    model_seq_length = job.model_seq_length if path_of(MODEL_SEQ_LENGTH) in user_fields else None
+    job = replace(job, model_seq_length=model_seq_length, saves=bool(get(get(graph, "log"), "ckpt")))
+    return job, request.pins
+
+
+def _read_sizes(configs: NemoConfigs, defaults: Pins) -> Pins:
+    devices = get(configs.trainer, "devices")
+    if isinstance(devices, list):
+        devices = len(devices)
+    elif not isinstance(devices, int) or devices < 0:  # "auto" or -1
+        devices = defaults.get(Job.gpus_per_node) or 8
+    sizes = Pins().pin(Job.num_nodes, get(configs.trainer, "num_nodes")).pin(Job.gpus_per_node, devices)
+    for setting in (Job.seq_length, Job.global_batch_size):
+        sizes = sizes.pin(setting, get(configs.data, setting.name))
+    return sizes
+
+
+def _check_shape(configs: NemoConfigs) -> None:
     for name in ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "ffn_hidden_size"):
-        value = get(parts.config, name, 1)
+        value = get(configs.config, name, 1)
         if not isinstance(value, int) or value < 1:
             raise JobError(error("bad-value", f"model.config.{name}={value!r}: it must be a whole number above 0."))
 
 
-def _callback_arguments(recipe: Any) -> dict[str, Any]:
-    callbacks = callbacks_of(recipe, MegatronCommOverlapCallback) + callbacks_of(recipe, CommOverlapCallback)
-    callback = callbacks[-1] if callbacks else None
-    return parse_keys({key: built(get(callback, key)) for key in CALLBACK_KEYS})
+def _run_dir(graph: Any) -> str | None:
+    log = get(graph, "log")
+    folder = get(log, "log_dir")
+    return str(PurePosixPath(folder, get(log, "name", "default"))) if folder else None
 
 
-def _request(recipe: Any, parts: Parts, job: Job, layout: dict[str, Any], arguments: dict[str, Any]) -> Request:
-    asked = only(arguments, SETTING_KEYS)
-    if callbacks_of(recipe, CommOverlapCallback):
-        mode: Mode = "callback" if record_of(recipe) is None else "tuned"
-        return Request(
-            layout,
-            read_settings(parts) | asked,
-            only(arguments, CONTEXT_KEYS),
-            strict=arguments.get("strict", False),
-            mode=mode,
-        )
-    if callbacks_of(recipe, MegatronCommOverlapCallback):  # it overwrites whatever the configs say
-        return Request(layout, asked, mode="stock")
-    # Without a callback, the configs are all there is.
-    reduces = make_layout(job, layout).replicas > 1 and get(parts.ddp, "overlap_grad_reduce", False)
-    flags = {
-        "overlap_grad_reduce": reduces,
-        "overlap_param_gather": reduces and get(parts.ddp, "overlap_param_gather", False),
-    }
-    defaults = {"overlap_p2p_comm": False, "align_param_gather": False, "wgrad_deferral_limit": 0}
-    return Request(layout, defaults | read_settings(parts) | flags, mode="stock")
+def _overlap_request(graph: Any, configs: NemoConfigs, replicas: int) -> Request:
+    """Reads what is asked of the overlap, from the last overlap callback and the configs."""
+    if callbacks := callbacks_of(graph, CommOverlapCallback):
+        pins = read_overlap_settings(configs) | _arguments_of(callbacks[-1])
+        return Request(pins, "tuned" if has_note(graph) else "callback")
+    if callbacks := callbacks_of(graph, MegatronCommOverlapCallback):  # it overwrites whatever the configs say
+        return Request(_arguments_of(callbacks[-1]), "stock")
+
+    # Without a callback, the configs are all there is, and no rule gets to choose.
+    reduces = replicas > 1 and get(configs.ddp, OverlapSettings.overlap_grad_reduce.name, False)
+    gathers = reduces and get(configs.ddp, OverlapSettings.overlap_param_gather.name, False)
+    in_force = Pins.from_record(
+        OverlapSettings(overlap_grad_reduce=reduces, overlap_param_gather=gathers), AS_IN_THE_RECIPE
+    )
+    left_off = [OverlapSettings.overlap_p2p_comm, OverlapSettings.align_param_gather]
+    data_parallel = [OverlapSettings.overlap_grad_reduce, OverlapSettings.overlap_param_gather]
+    defaults = in_force.only([*left_off, OverlapSettings.wgrad_deferral_limit])
+    return Request(defaults | read_overlap_settings(configs) | in_force.only(data_parallel), "stock")
 
 
-def _users_fields(parts: Parts, record: dict[str, Any]) -> list[str]:
-    """Fiddle's history tells an override from our value, even an equal one. A recipe that was saved and loaded has
-    no history, and is compared with what the factory makes of the same keys."""
-    fields = {field for fields in FIELDS_OF.values() for field in fields} | set(_OTHER_FIELDS)
-    fields |= {(piece_name(parts, parts.owner_of(name)), name) for name in COMPANIONS}
-    yours, fresh = set(record.get("yours", ())), None
-    for piece, name in fields:
-        node = getattr(parts, piece)
-        if name not in passed(node):
-            continue
-        if entries := node.__argument_history__.get(name):
-            overridden = entries[-1].location != OURS
-        elif "yours" in record:
-            overridden = False  # submitted before: `yours` is complete, and the rest is that submission's plan
-        else:
-            fresh = fresh or require_parts(build_recipe(RECIPES[record["name"]], record["keys"]))
-            overridden = get(node, name) != get(getattr(fresh, piece), name)
-        if overridden:
-            yours.add(f"{piece}.{name}")
-    return sorted(yours)
-
-
-def _graph_findings(recipe: Any, parts: Parts) -> Iterator[Finding]:
-    # MegatronStrategy hands any argument that it does not know to PyTorch's DDP, which it never builds.
-    known = [
-        name
-        for kind in (
-            *inspect.getmro(class_of(parts.strategy))[:-1],
-            DDPStrategy,
-            torch.nn.parallel.DistributedDataParallel,
-        )
-        for name in inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-    ]
-    for name in passed(parts.strategy):
-        if name not in (*known, "ckpt_include_optimizer"):  # dozens of NeMo's own recipes still pass that one
-            report = warning if name == "expert_tensor_model_parallel_size" else error  # as its Llama 4 recipes do
-            message = f"trainer.strategy.{name} is not a setting, and would be ignored. {suggest(name, known)}"
-            yield report("unknown-key", message)
-    ours = callbacks_of(recipe, CommOverlapCallback)
-    count = len(ours + callbacks_of(recipe, MegatronCommOverlapCallback))
-    if count > 1:
-        message = f"The trainer has {count} overlap callbacks, and the last overwrites the others. Keep one."
-        yield (error if ours else warning)("overlap-callbacks", message)
-    if count == 0 and get(parts.ddp, "overlap_param_gather") and not get(parts.ddp, "overlap_grad_reduce"):
-        message = "Megatron supports ddp.overlap_param_gather only with overlap_grad_reduce. Turn both on, or both off."
-        yield warning("param-overlap-needs-grad-overlap", message)
-    if count == 0 and get(parts.config, "tp_comm_overlap"):
-        message = "model.config.tp_comm_overlap=True, but no callback creates userbuffers. Use with_overlap(recipe)."
-        yield error("overlap-callbacks", message)
+def _arguments_of(callback: Any) -> Pins:
+    return user_pins({name: build_if_config(get(callback, name)) for name in CALLBACK_KEYS})

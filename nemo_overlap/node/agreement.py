@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nemo_overlap.node.probe import node_name
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.plan import Plan
 
 _WAIT_FOR_THE_REST_S = 5
 
@@ -24,13 +24,13 @@ class Vote(NamedTuple):
 
 
 def require_agreement(votes: Iterable[Vote]) -> None:
-    camps: dict[tuple[str, str], set[str]] = {}
+    by_plan: dict[tuple[str, str], set[str]] = {}
     for vote in votes:
-        camps.setdefault((vote.gpu, vote.fingerprint), set()).add(vote.node)
-    if len(camps) < 2:
+        by_plan.setdefault((vote.gpu, vote.fingerprint), set()).add(vote.node)
+    if len(by_plan) < 2:
         return
-    who = "; ".join(f"{gpu} (plan {plan}) on {_some(nodes)}" for (gpu, plan), nodes in sorted(camps.items()))
-    if len({gpu for gpu, _ in camps}) > 1:
+    who = "; ".join(f"{gpu} (plan {plan}) on {_some(nodes)}" for (gpu, plan), nodes in sorted(by_plan.items()))
+    if len({gpu for gpu, _ in by_plan}) > 1:
         way_out = "Ask for one type, with the executor's partition or constraint."
         raise JobError(error("mixed-gpus", f"This job has mixed GPU types: {who}. {way_out}"))
     way_out = "Give every rank the same arguments, and the same nemo-overlap, Transformer Engine and Apex."
@@ -42,25 +42,25 @@ def _some(nodes: set[str], most: int = 32) -> str:
     return ", ".join(sorted(nodes)[:most]) + rest
 
 
-def sign_roster(folder: Path, vote: Vote) -> None:
-    """Compares with the nodes that have booted so far. Nobody waits: the last to sign sees all the others.
+def cast_vote(folder: Path, vote: Vote) -> None:
+    """Compares plans with the nodes that have booted so far. Nobody waits: the last to vote sees all the others.
 
     This only saves time. Where the folder is read-only, or its listing lags, the ranks compare plans again later.
     """
 
-    def signed() -> list[Vote]:
+    def cast_so_far() -> list[Vote]:
         return [Vote(*name.split("@", 2)) for name in os.listdir(folder)]  # noqa: PTH208 (the names are the data)
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "@".join(vote)).touch()
-        votes = signed()
+        votes = cast_so_far()
         deadline = time.monotonic() + _WAIT_FOR_THE_REST_S
         nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 0))
         # The job is lost already; a short wait lets the message name every node.
         while len({v.fingerprint for v in votes}) > 1 and len(votes) < nodes and time.monotonic() < deadline:
             time.sleep(0.1)
-            votes = signed()
+            votes = cast_so_far()
     except OSError:
         return
     require_agreement(votes)

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_overlap import __version__, versions
-from nemo_overlap.node.agreement import Vote, sign_roster
-from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission, Task
+from nemo_overlap.node.agreement import Vote, cast_vote
+from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
 from nemo_overlap.node.probe import Probe, node_name, probe
-from nemo_overlap.node.run_record import has_checkpoint, read_kept
-from nemo_overlap.node.site import sitecustomize
-from nemo_overlap.plan.environment import MANAGED, script_environment
+from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE, HOOK_FOLDER
+from nemo_overlap.node.run_record import has_checkpoint, read_resume_state
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
+from nemo_overlap.plan.rules.environment import script_environment
+from nemo_overlap.plan.rules.variables import MANAGED
 
 
 def say(message: str) -> None:
@@ -25,38 +27,42 @@ def say(message: str) -> None:
     sys.stderr.flush()
 
 
-def look_around(task: Task, in_time: bool = True, probed: Probe | None = None) -> Node:
+def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) -> Node:
     inherited = {name: os.environ[name] for name in MANAGED if name in os.environ and name not in task.request.env}
     job = task.job
-    kept = read_kept(job.run_dir) if job and job.saves and job.run_dir and has_checkpoint(job.run_dir) else None
-    probed = None if job and job.rehearsal else probed or probe()
-    return Node(task, probed, inherited, kept, _torch_version(), in_time)
+    resume_state = None
+    if job and job.saves and job.run_dir and has_checkpoint(job.run_dir):
+        resume_state = read_resume_state(job.run_dir)
+    if job and job.rehearsal:
+        probed = None
+    elif probed is None:
+        probed = probe()
+    return Node(task, probed, inherited, resume_state, _torch_version(), in_time)
 
 
 def _torch_version() -> tuple[int, int] | None:
-    """Without importing it."""
+    """Finds torch's version, without importing it."""
     spec = importlib.util.find_spec("torch")
     source = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
     version = re.search(r"__version__ = .(\d+)\.(\d+)", source.read_text()) if source and source.exists() else None
     return (int(version[1]), int(version[2])) if version else None
 
 
-def boot(task: Task, roster: Path | None = None, probed: Probe | None = None) -> None:
+def boot(task: Task, vote_folder: Path | None = None, probed: Probe | None = None) -> None:
     """Prepares this process's environment for `task`. Raises JobError if the task cannot run here.
 
     `probed` stands for the driver's answer, on a node that is only emulated.
     """
     _check_libraries(task)
-    node = look_around(task, probed=probed)
+    node = inspect_node(task, probed=probed)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
-    if task.job:
-        plan = node.plan(task.job, task.request)
-        if roster:
-            sign_roster(roster, Vote.of(plan))
+    if plan := node.booted_plan():
+        if vote_folder:
+            cast_vote(vote_folder, Vote.of(plan))
         env, findings, title = plan.env, plan.findings, plan.title
     else:
-        ledger = script_environment(task.request, node.hardware)
-        env, findings, title = ledger.env, tuple(ledger.findings), f"a script on {node.hardware.gpu.key}"
+        decisions = script_environment(task.request, node.hardware)
+        env, findings, title = decisions.env, tuple(decisions.findings), f"a script on {node.hardware.gpu.key}"
     raise_errors(findings)
     os.environ.update(env)
     os.environ[NODE_VARIABLE] = node.encode()
@@ -71,22 +77,22 @@ def boot(task: Task, roster: Path | None = None, probed: Probe | None = None) ->
 def _check_libraries(task: Task) -> None:
     if task.job is None:  # a script need not use NeMo at all
         return
-    if task.keys is None:
+    if task.submitted:
         versions.require_for_saved_job(str(Path.cwd()))
     else:
         versions.require_if_installed()
 
 
 def _hide_cuda(emulated: bool) -> None:
-    """Where it finds a GPU, Transformer Engine or Apex, Megatron chooses their kernels as it is imported."""
+    """Hides the GPUs, Transformer Engine and Apex. Megatron would choose their kernels as it is imported."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if emulated:
         from nemo_overlap.emulator.te_source import find_source  # a GPU run never loads the emulator
 
-        os.environ |= {sitecustomize.HIDDEN_VARIABLE: "", sitecustomize.EMULATED_VARIABLE: str(find_source())}
+        os.environ |= {HIDDEN_VARIABLE: "", EMULATED_VARIABLE: str(find_source())}
     else:
-        os.environ[sitecustomize.HIDDEN_VARIABLE] = "transformer_engine apex"
-    _put_on_python_path(str(Path(sitecustomize.__file__).parent))
+        os.environ[HIDDEN_VARIABLE] = "transformer_engine apex"
+    _put_on_python_path(HOOK_FOLDER)
 
 
 def _put_on_python_path(folder: str | None) -> None:
@@ -94,7 +100,7 @@ def _put_on_python_path(folder: str | None) -> None:
 
 
 def submitted_task(command: Sequence[str]) -> Task:
-    """The task that `command` runs. NeMo-Run numbers the files of a group's tasks NAME-0, NAME-1 and so on."""
+    """Finds the task that `command` runs. NeMo-Run numbers the files of a group's tasks NAME-0, NAME-1 and so on."""
     submission = Submission.decode(os.environ.get(JOB_VARIABLE, ""))
     if submission.version != __version__:
         message = f"The job was checked by nemo-overlap {submission.version}, but {node_name()} runs {__version__}"
@@ -106,7 +112,13 @@ def submitted_task(command: Sequence[str]) -> Task:
     if numbered and int(numbered[1]) < len(tasks):
         return tasks[int(numbered[1])]
     # A script that is given by its path carries no number, and all scripts of a group get the same treatment.
-    return next((task for task in tasks if task.job is None), tasks[0])
+    if script := next((task for task in tasks if task.job is None), None):
+        return script
+    message = (
+        f"Cannot tell which of the group's {len(tasks)} tasks this command runs: {' '.join(command)!r:.300}. "
+        "Add each recipe to the experiment by itself, and not as one of a group."
+    )
+    raise JobError(error("bad-handoff", message))
 
 
 def replace_process(command: Sequence[str]) -> NoReturn:
@@ -120,16 +132,16 @@ def replace_process(command: Sequence[str]) -> NoReturn:
 
 
 def node_for(digest: str) -> Node | None:
-    """What this process knows of its node, if it runs the task with this digest. None on a login node."""
+    """Returns what this process knows of its node, if it runs the task with this digest; None on a login node."""
     node = Node.of_this_process()
     if node and node.task.digest == digest:
         return node
     tasks = Submission.decode(os.environ[JOB_VARIABLE]).tasks if JOB_VARIABLE in os.environ else ()
     if task := next((task for task in tasks if task.digest == digest), None):
-        node = look_around(task, in_time=False)  # an executor without a boot stage: late for variables, not layouts
+        node = inspect_node(task, in_time=False)  # an executor without a boot stage: late for variables, not layouts
         os.environ[NODE_VARIABLE] = node.encode()
         return node
-    if node and node.task.job and node.task.keys is None:  # a script, or a command under `exec`, may submit others
+    if node and node.task.job and node.task.submitted:  # a script, or a command under `exec`, may submit others
         message = (
             f"This process was booted for task {node.task.digest}, but loads a recipe that was submitted as "
             f"{digest or 'none'}, whose layout would not suit this node. Submit the recipe again, with PerfEnvPlugin."
@@ -139,11 +151,11 @@ def node_for(digest: str) -> Node | None:
 
 
 def main(shipped_to: str | None = None) -> NoReturn:
-    """What srun starts in front of each task's own command. `shipped_to` holds the job's copy of this package."""
+    """Boots, then becomes the command that srun was given. `shipped_to` holds the job's copy of this package."""
     command = sys.argv[1:]
     step = ".".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
     try:
-        boot(submitted_task(command), Path(shipped_to, "roster", step) if shipped_to else None)
+        boot(submitted_task(command), Path(shipped_to, "votes", step) if shipped_to else None)
         _put_on_python_path(shipped_to)
         replace_process(command)
     except JobError as problem:

@@ -5,7 +5,6 @@ shared folder. The first is compressed to base64, so that no shell can find anyt
 """
 
 import base64
-import hashlib
 import json
 import os
 import zlib
@@ -13,44 +12,21 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from nemo_overlap import __version__
+from nemo_overlap.node import task_format_1
 from nemo_overlap.node.probe import Probe, contradictions
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, warning
-from nemo_overlap.plan.hardware import Hardware
-from nemo_overlap.plan.job import Job, Knobs, Model, Variant
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.plan.request import Request
+from nemo_overlap.plan.records.hardware import Hardware
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.resolve import rehearsal_hardware
-from nemo_overlap.plan.resume import resolve_resumed
+from nemo_overlap.plan.resume import FROM_THE_RECORD, ResumeState, resolve_resumed
 
 JOB_VARIABLE = "NEMO_OVERLAP_JOB"
 NODE_VARIABLE = "NEMO_OVERLAP_NODE"
-_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Task:
-    job: Job | None  # None for a script, of which we know at most `request.layout`
-    request: Request
-    keys: dict[str, Any] | None = None  # those given to `nemo-overlap exec`; None if the task was submitted
-    # The saved recipe finds its task by this. It is stored, because a later release would hash other fields.
-    digest: str = ""
-
-    def __post_init__(self) -> None:
-        if not self.digest:
-            object.__setattr__(self, "digest", _digest_of(asdict(self)))
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Task":
-        if job := stored["job"]:
-            variants = tuple(Variant(**variant) for variant in job["variants"])
-            typed = {"model": Model(**job["model"]), "knobs": Knobs(**job["knobs"]), "pinned": tuple(job["pinned"])}
-            job = Job(**job | typed | {"variants": variants})
-        return cls(job, Request(**stored["request"]), stored["keys"], stored.get("digest") or _digest_of(stored))
-
-
-def _digest_of(task: dict[str, Any]) -> str:
-    content = {name: task[name] for name in ("job", "request", "keys")}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -60,12 +36,17 @@ class Submission:
     version: str = __version__
 
     def encode(self) -> str:
-        return base64.b64encode(zlib.compress(_dump(self).encode())).decode()
+        tasks = [task.to_dict() for task in self.tasks]
+        stored = _dump({"tasks": tasks, "escaped": self.escaped, "version": self.version})
+        return base64.b64encode(zlib.compress(stored.encode())).decode()
 
     @classmethod
     def decode(cls, encoded: str) -> "Submission":
         try:
-            stored = _load(zlib.decompress(base64.b64decode(encoded)))
+            stored = json.loads(zlib.decompress(base64.b64decode(encoded)))
+            if stored["format"] == 1:
+                stored |= {"format": 2, "tasks": list(map(task_format_1.to_format_2, stored["tasks"]))}
+            _require_current_format(stored)
             return cls(tuple(map(Task.from_dict, stored["tasks"])), tuple(stored["escaped"]), stored["version"])
         except (ValueError, TypeError, KeyError, zlib.error) as problem:
             raise _unreadable(JOB_VARIABLE, problem) from None
@@ -78,7 +59,7 @@ class Node:
     task: Task
     probe: Probe | None  # None in a rehearsal
     inherited_env: dict[str, str]
-    kept: dict[str, dict[str, Any]] | None = None  # from the run's record, if there is a checkpoint to resume from
+    resume_state: ResumeState | None = None  # from the run's record, if there is a checkpoint to resume from
     torch_version: tuple[int, int] | None = None
     in_time: bool = True  # False: there was no boot stage, and the process found this out for itself
 
@@ -88,39 +69,58 @@ class Node:
         return replace(hardware, inherited_env=self.inherited_env, torch_version=self.torch_version)
 
     def plan(self, job: Job, request: Request) -> Plan:
-        plan = resolve_resumed(job, self.hardware, request, self.kept)
+        plan = resolve_resumed(job, self.hardware, request, self.resume_state)
         extra = list(contradictions(self.probe, job)) if self.probe else []
         if self.probe and job.gpu not in ("auto", plan.gpu):
             message = f"The job was checked for gpu={job.gpu}, but this is {plan.gpu}; the plan is for what is here."
-            extra.append((error if request.strict else warning)("other-gpu", f"{message} Use gpu=auto to allow any."))
-        return replace(plan, findings=(*plan.findings, *extra))
+            report = error if request.strict else warning
+            extra.append(report("other-gpu", f"{message} Use gpu=auto to allow any."))
+        return plan.with_findings(*extra)
+
+    def booted_plan(self) -> Plan | None:
+        """Makes the plan of the task that the node was booted for. A script has none."""
+        return self.plan(self.task.job, self.task.request) if self.task.job else None
 
     def encode(self) -> str:
-        return _dump(self)
+        resumed = self.resume_state
+        return _dump(
+            {
+                "task": self.task.to_dict(),
+                "probe": asdict(self.probe) if self.probe else None,
+                "inherited_env": self.inherited_env,
+                "resume_state": {"values": resumed.pins.by_name, "blend": resumed.blend} if resumed else None,
+                "torch_version": self.torch_version,
+                "in_time": self.in_time,
+            }
+        )
 
     @classmethod
     def of_this_process(cls) -> "Node | None":
         if not (encoded := os.environ.get(NODE_VARIABLE)):
             return None
         try:
-            stored = _load(encoded)
-            probe = stored["probe"] and Probe.from_dict({"format": 1, **stored["probe"]})
-            torch_version = stored["torch_version"] and tuple(stored["torch_version"])
-            task, inherited, kept = Task.from_dict(stored["task"]), stored["inherited_env"], stored["kept"]
-            return cls(task, probe, inherited, kept, torch_version, stored["in_time"])
+            stored = json.loads(encoded)
+            _require_current_format(stored)
+            probe, resumed, torch_version = stored["probe"], stored["resume_state"], stored["torch_version"]
+            return cls(
+                Task.from_dict(stored["task"]),
+                Probe.from_dict({"format": 1, **probe}) if probe else None,
+                stored["inherited_env"],
+                ResumeState(Pins.named(resumed["values"], FROM_THE_RECORD), resumed["blend"]) if resumed else None,
+                tuple(torch_version) if torch_version else None,
+                stored["in_time"],
+            )
         except (ValueError, TypeError, KeyError) as problem:
             raise _unreadable(NODE_VARIABLE, problem) from None
 
 
-def _dump(record: Submission | Node) -> str:
-    return json.dumps({"format": _FORMAT, **asdict(record)}, separators=(",", ":"))
+def _dump(stored: dict[str, Any]) -> str:
+    return json.dumps({"format": _FORMAT, **stored}, separators=(",", ":"))
 
 
-def _load(encoded: str | bytes) -> Any:
-    stored = json.loads(encoded)
+def _require_current_format(stored: dict[str, Any]) -> None:
     if stored["format"] != _FORMAT:
         raise ValueError(f"it has format {stored['format']}, and this version reads format {_FORMAT}")
-    return stored
 
 
 def _unreadable(variable: str, problem: Exception) -> JobError:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nemo_overlap.plan.findings import Finding, JobError, error, warning
-from nemo_overlap.plan.hardware import Gpu, identify
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.values import count, positive, text, word
+from nemo_overlap.plan.parsing.values import count, positive, text, word
+from nemo_overlap.plan.records.hardware import Gpu, identify
+from nemo_overlap.plan.records.job import Job
 
 TIMEOUT_S = 60.0
 INFINIBAND = Path("/sys/class/infiniband")
@@ -75,7 +75,7 @@ def node_name() -> str:
 
 
 def probe() -> Probe:
-    """Raises JobError where there is no usable GPU."""
+    """Returns this node's GPUs and NICs. Raises JobError where there is no usable GPU."""
     outcome: list[Probe | Exception] = []
 
     def ask() -> None:
@@ -124,7 +124,7 @@ def _ask_driver() -> Probe:
 
 
 def _visible(devices: list[Any], nvml: Any) -> list[Any]:
-    """NVML ignores CUDA_VISIBLE_DEVICES, which holds indices or the beginnings of UUIDs."""
+    """Returns the devices that CUDA_VISIBLE_DEVICES names, by index or by the start of a UUID. NVML ignores it."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not devices:
         raise _fault("no-gpu", "the driver shows no GPU. Ask the scheduler for some (gpus_per_node).")
@@ -149,7 +149,7 @@ def _decoded(value: str | bytes) -> str:
 
 
 def _optional(query: Callable[[], _T], nvml: Any) -> _T | None:
-    """Older drivers, bindings and GPUs lack some queries."""
+    """Returns the query's answer, or None if it fails. Older drivers, bindings and GPUs lack some queries."""
     try:
         return query()
     except (nvml.NVMLError, AttributeError):
@@ -177,8 +177,12 @@ def _nics() -> dict[str, float]:
 
 
 def contradictions(node: Probe, job: Job | None = None) -> Iterator[Finding]:
-    """Where this node is not what the plan assumes. Plans use the table's row, so that all nodes reach the same."""
-    gpu, alone = node.gpu, job is not None and job.num_nodes == 1
+    """Yields a finding for each way in which this node is not what the plan assumes.
+
+    Plans use the hardware table's row, so that all nodes reach the same one.
+    """
+    gpu = node.gpu
+    alone = job is not None and job.num_nodes == 1
     if job and node.count < job.gpus_per_node:
         message = f"The job needs {job.gpus_per_node} GPUs a node and sees {node.count}. Set num_gpus_per_node."
         yield error("too-few-gpus", message)
@@ -188,7 +192,8 @@ def contradictions(node: Probe, job: Job | None = None) -> Iterator[Finding]:
     if gpu.rack_scale and not node.fabric and not alone:
         message = f"The GPU has joined no NVLink fabric, but plans for {gpu.key} count on NVLink between nodes."
         yield warning("node-differs", f"{message} Check the fabric manager and IMEX.")
-    assumed, seen = (job and job.link_gbps) or gpu.link_gbps, sum(node.nics.values()) / node.count
+    assumed = job.link_gbps if job and job.link_gbps else gpu.link_gbps
+    seen = sum(node.nics.values()) / node.count
     if node.nics and seen < 0.75 * assumed and not alone:
         message = f"Active NICs give {seen:g} Gb/s a GPU; the plan counts on {assumed:g}."
         yield warning("node-differs", f"{message} If none is down, set link_gbps={seen:g}.")

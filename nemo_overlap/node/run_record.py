@@ -2,17 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.keys import KEYS, parse_keys
-from nemo_overlap.plan.layout import Layout
-from nemo_overlap.plan.resume import LAYOUT_OF_STATE, MATHEMATICS, SETTINGS_OF_STATE
+from nemo_overlap.plan.keys import MATHEMATICS, STATE, checked
+from nemo_overlap.plan.records.job import FULL_PRECISION, Job
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.resume import FROM_THE_RECORD, ResumeState
+from nemo_overlap.run_files import RECORD_FILE
 
-FILE_NAME = "overlap_run.json"
 _FORMAT = 1
 # What the first release wrote. Never add to this: its records would then count as damaged.
 _IN_EVERY_RECORD = (
@@ -22,26 +22,21 @@ _IN_EVERY_RECORD = (
 
 
 def has_checkpoint(folder: str | Path) -> bool:
-    """A whole one, which NeMo will resume from. A run that never saved has nothing to keep."""
+    """Tells whether there is a whole one, which NeMo will resume from. A run that never saved has nothing to keep."""
     lasts = Path(folder, "checkpoints").glob("*last")
     return any(path.is_dir() and not path.with_name(f"{path.name}-unfinished").exists() for path in lasts)
 
 
-def read_kept(folder: str | Path) -> dict[str, dict[str, Any]] | None:
-    """What a resumed run must keep, or None if the folder has no record."""
-    path = Path(folder, FILE_NAME)
+def read_resume_state(folder: str | Path) -> ResumeState | None:
+    """Reads what a resumed run must keep. Returns None if the folder has no record."""
+    path = Path(folder, RECORD_FILE)
     try:
         record = json.loads(path.read_text(encoding="utf-8-sig"))
         if record["format"] > _FORMAT:
             message = f"{path} has format {record['format']}, from a newer nemo-overlap than this. Upgrade to resume."
             raise JobError(error("bad-record", message))
-        kept = {
-            "mathematics": {key: record["mathematics"].get(key) for key in (*MATHEMATICS, "blend")},
-            "layout": _state(record["plan"]["layout"], LAYOUT_OF_STATE, asdict(Layout(gpus=1))),
-            "settings": _state(record["plan"]["settings"], SETTINGS_OF_STATE, {}),
-        }
-        for values in kept.values():
-            values |= _checked(values)
+        pins = _mathematics(record["mathematics"]) | _state(record["plan"]["layout"] | record["plan"]["settings"])
+        return ResumeState(pins, record["mathematics"].get("blend"))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as problem:
@@ -53,22 +48,33 @@ def read_kept(folder: str | Path) -> dict[str, dict[str, Any]] | None:
             "global_batch_size that the run's log shows. The checkpoints are untouched."
         )
         raise JobError(error("bad-record", message)) from None
-    return kept
 
 
-def _state(stored: dict[str, Any], names: Iterable[str], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A name that is newer than the record takes its default, which is what the run had."""
-    return {name: stored[name] if name in _IN_EVERY_RECORD else stored.get(name, defaults.get(name)) for name in names}
+def _mathematics(stored: dict[str, Any]) -> Pins:
+    pins = Pins.named(stored, FROM_THE_RECORD).only(MATHEMATICS).without_none()
+    if pins.get(Job.precision) == FULL_PRECISION:  # which no key names
+        return pins | checked(pins.without([Job.precision]))
+    return checked(pins)
 
 
-def _checked(values: dict[str, Any]) -> dict[str, Any]:
-    return parse_keys({key: value for key, value in values.items() if key in KEYS and value != "fp32"})
+def _state(stored: dict[str, Any]) -> Pins:
+    """Reads what the optimizer's state depends on.
+
+    A setting that is newer than the record takes its default, which is what the run had. One whose default is None
+    could be set before we recorded it, so it stays unknown.
+    """
+    defaults = {setting.name: setting.default for setting in STATE if setting.default is not None}
+    required = {name: stored[name] for name in _IN_EVERY_RECORD}
+    pins = checked(Pins.named(defaults | stored | required, FROM_THE_RECORD).only(STATE))
+    if pins[OverlapSettings.bucket_size] is None:  # without buckets, any size will do
+        return pins.without([OverlapSettings.bucket_size])
+    return pins
 
 
 def write_record(folder: str | Path, content: dict[str, Any]) -> None:
-    """A reader sees the old record or the new one, never a part. Raises OSError."""
-    path = Path(folder, FILE_NAME)
-    draft = path.with_name(f".{FILE_NAME}.{os.getpid()}")
+    """Writes the record so that a reader sees the old one or the new one, never a part. Raises OSError."""
+    path = Path(folder, RECORD_FILE)
+    draft = path.with_name(f".{RECORD_FILE}.{os.getpid()}")
     try:
         with draft.open("w", encoding="utf-8") as file:
             json.dump({"format": _FORMAT, **content}, file, indent=2, default=str)

@@ -3,9 +3,9 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from nemo_overlap.plan.files import read_mapping
 from nemo_overlap.plan.findings import JobError, error, suggest
-from nemo_overlap.plan.values import positive, word
+from nemo_overlap.plan.parsing.files import read_mapping
+from nemo_overlap.plan.parsing.values import positive, word
 
 _SPLITS = ("train", "validation", "test")
 

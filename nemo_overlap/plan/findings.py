@@ -47,7 +47,7 @@ def raise_errors(findings: Iterable[Finding]) -> None:
 
 
 def suggest(typed: str, valid: Iterable[str]) -> str:
-    """The way out of a misspelling: the nearest valid name, or all of them."""
+    """Returns the way out of a misspelling: the nearest valid name, or all of them."""
     names = list(valid)
     nearest = get_close_matches(typed[:100], names, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}."

@@ -1,94 +1,113 @@
 """From a recipe and the user's keys to a job and a request, without NeMo."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any
 
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.job import Job, Knobs, Model
-from nemo_overlap.plan.keys import CONTEXT_KEYS, LAYOUT_KEYS, MAX_GPUS, SETTING_KEYS, only
-from nemo_overlap.plan.recipe import Recipe
-from nemo_overlap.plan.request import Request
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.job import FULL_PRECISION, MAX_GPUS, Job, Model
+from nemo_overlap.plan.records.layout import Layout, layout_pins
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.search.layout_choice import FOR_THE_REHEARSAL
 
 
-def describe(recipe: Recipe, keys: Mapping[str, Any]) -> tuple[Job, Request]:
+def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
+    """Makes the job of a recipe. A key that is a field of Job sets that field, and the request holds every key."""
     _check_combination(recipe, keys)
-    layout, settings, context = (only(keys, names) for names in (LAYOUT_KEYS, SETTING_KEYS, CONTEXT_KEYS))
-    request = Request(layout, settings, context, strict=keys.get("strict", False))
-    gpu = keys.get("gpu", "auto")
-    gpus_per_node = keys.get("num_gpus_per_node") or (GPUS[gpu].gpus_per_node if gpu in GPUS else 8)
-    num_nodes = keys.get("num_nodes") or math.ceil(recipe.gpus / gpus_per_node)
+    options, gpu = keys.laid_over(RunOptions()), GPUS.get(keys[Job.gpu])
+    gpus_per_node = keys.get(Job.gpus_per_node) or (gpu.gpus_per_node if gpu else 8)
+    num_nodes = keys.get(Job.num_nodes) or math.ceil(recipe.gpus / gpus_per_node)
     if num_nodes * gpus_per_node > MAX_GPUS:
         message = f"{num_nodes:,} nodes x {gpus_per_node} GPUs are over the limit of {MAX_GPUS:,}. Lower num_nodes."
         raise JobError(error("bad-value", message))
-    job = Job(
+    worth_saving = options.data_path is not None and (options.dir is not None or not keys[Job.rehearsal])
+    by_default = Job(
         model=recipe.model,
         num_nodes=num_nodes,
         gpus_per_node=gpus_per_node,
-        global_batch_size=keys.get("global_batch_size", recipe.global_batch_size),
-        samples_per_gpu=None if "global_batch_size" in keys else recipe.global_batch_size / recipe.gpus,
-        seq_length=keys.get("seq_length", recipe.seq_length),
-        precision=keys.get("precision", "bf16"),
-        grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", False),
-        link_gbps=keys.get("link_gbps"),
-        gpu=gpu,
+        global_batch_size=recipe.global_batch_size,
+        samples_per_gpu=None if Job.global_batch_size in keys else recipe.global_batch_size / recipe.gpus,
+        seq_length=recipe.seq_length,
         recipe=recipe.name,
         variants=recipe.variants,
         published_seq_length=recipe.seq_length,
         deferral_limit=recipe.deferral_limit,
-        synthetic_data="data_path" not in keys,
-        saves="save_every" in keys or ("data_path" in keys and ("dir" in keys or not keys.get("rehearse"))),
-        run_dir=str(PurePosixPath(keys["dir"], keys.get("name", recipe.name))) if "dir" in keys else None,
-        restores="restore_from" in keys,
-        pinned=tuple(sorted(keys)),
-        **only(keys, ("memory_check", "deterministic", "startup_timeout_s")),
-        knobs=Knobs(
+        synthetic_data=options.data_path is None,
+        saves=options.save_every is not None or worth_saving,
+        run_dir=str(PurePosixPath(options.dir, options.name or recipe.name)) if options.dir else None,
+        restores=options.restore_from is not None,
+        config=ObservedConfig(
             attention_dropout=recipe.dropout,
             hidden_dropout=recipe.dropout,
-            moe_pad_expert_input_to_capacity=keys.get("token_dropping"),
-            use_sharp=keys.get("sharp"),
+            moe_pad_expert_input_to_capacity=keys.get(RunOptions.token_dropping),
+            use_sharp=keys.get(RunOptions.sharp),
         ),
-    ).on_nodes(num_nodes)
-    return _small_twin(job, request, keys) if keys.get("rehearse") else (job, request)
+    )
+    job = keys.laid_over(by_default).on_nodes(num_nodes)
+    return _rehearsal_of(job, keys) if job.rehearsal else (job, Request(keys))
 
 
-def _check_combination(recipe: Recipe, keys: Mapping[str, Any]) -> None:
-    for key in ("data_path", "restore_from"):
-        if key in keys and "tokenizer" not in keys:
+def _check_combination(recipe: Recipe, keys: Pins) -> None:
+    for source in (RunOptions.data_path, RunOptions.restore_from):
+        if source in keys and RunOptions.tokenizer not in keys:
             message = (
-                f"{key}={keys[key]!r} needs the tokenizer that made it, which is saved with each checkpoint. "
-                "Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
+                f"{source.name}={keys[source]!r} needs the tokenizer that made it, which is saved with each "
+                "checkpoint. Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
             )
             raise JobError(error("tokenizer-missing", message))
-    if keys.get("emulate") and not keys.get("rehearse"):
+    if keys[Job.emulated] and not keys[Job.rehearsal]:
         message = (
             "emulate=True trains the small model of a rehearsal. Add rehearse=True; or, to try the job at full size "
             f"without computing, run `nemo-overlap preflight {recipe.name} --gpu h100`."
         )
         raise JobError(error("bad-value", message))
-    if keys.get("token_dropping") and not recipe.model.experts:
+    if keys[RunOptions.token_dropping] and not recipe.model.experts:
         raise JobError(error("bad-value", f"token_dropping=True needs experts, and {recipe.name} has none. Drop it."))
 
 
-def _small_twin(job: Job, request: Request, keys: Mapping[str, Any]) -> tuple[Job, Request]:
-    """The same architecture, small enough for a few CPU ranks, laid out to use every overlap that they can run."""
-    pins, model = request.layout, job.model
-    emulated = keys.get("emulate", False)
-    precision = keys.get("precision", "bf16" if emulated else "fp32")
-    tp, cp, num_nodes = pins.get("tp", 1), pins.get("cp", 1), keys.get("num_nodes", 1)
-    needed = tp * pins.get("pp", 1) * max(cp, pins.get("ep", 1))
-    gpus_per_node = keys.get("num_gpus_per_node") or math.ceil(needed * max(1, 4 // needed) / num_nodes)
+def _rehearsal_of(job: Job, keys: Pins) -> tuple[Job, Request]:
+    """Shrinks the job to a few CPU ranks, laid out to use every overlap that they can run."""
+    tp, cp, num_nodes = keys[Layout.tp], keys[Layout.cp], keys.get(Job.num_nodes) or 1
+    needed = tp * keys[Layout.pp] * max(cp, keys[Layout.ep])
+    gpus_per_node = keys.get(Job.gpus_per_node) or math.ceil(needed * max(1, 4 // needed) / num_nodes)
     ranks = num_nodes * gpus_per_node
-    pp = pins.get("pp", 2 if ranks % (2 * needed) == 0 and not _needs_one_stage(pins) else 1)
-    unbatched = request.settings.get("overlap_p2p_comm") is not False and not request.settings.get("batch_p2p_comm")
-    vp = pins.get("vp", 2 if pp > 2 or (pp == 2 and unbatched) else 1)
+
+    needs_one_stage = keys[Layout.fsdp] or keys[Layout.offload_layers]
+    pp = keys.get(Layout.pp) or (2 if ranks % (2 * needed) == 0 and not needs_one_stage else 1)
+    batched = keys.get(OverlapSettings.overlap_p2p_comm) is False or keys[OverlapSettings.batch_p2p_comm]
+    vp = keys.get(Layout.vp) or (2 if pp > 2 or (pp == 2 and not batched) else 1)
     dp = max(1, ranks // (tp * pp * cp))
-    layout = {"pp": pp, "vp": vp, "micro_batch_size": 2, "ep": 2 if model.experts and dp % 2 == 0 else 1} | pins
-    twin = Model(
-        layers=math.lcm(4, min(pp * vp, 64)),
+    ep = 2 if job.model.experts and dp % 2 == 0 else 1
+    pins = layout_pins(pp=pp, vp=vp, micro_batch_size=2, ep=ep).because(FOR_THE_REHEARSAL) | keys
+
+    precision = job.precision if job.emulated or Job.precision in keys else FULL_PRECISION
+    by_default = replace(
+        job,
+        model=_rehearsal_model(job.model, chunks=pp * vp),
+        num_nodes=num_nodes,
+        gpus_per_node=gpus_per_node,
+        global_batch_size=math.lcm(16, pins[Layout.micro_batch_size] * dp * pp),
+        samples_per_gpu=None,
+        seq_length=32,
+        precision=precision,
+        grad_reduce_in_fp32=precision == FULL_PRECISION,
+        variants=(),
+        deferral_limit=3 if job.deferral_limit else None,  # under the micro-batch count, so that both paths run
+        config=replace(job.config, attention_dropout=0.0, hidden_dropout=0.0),
+        te_layers=job.emulated,
+    )
+    return keys.laid_over(by_default), Request(pins)
+
+
+def _rehearsal_model(model: Model, chunks: int) -> Model:
+    return Model(
+        layers=math.lcm(4, min(chunks, 64)),
         hidden=64,
         heads=8,
         kv_heads=8 if model.kv_heads == model.heads else 4,
@@ -100,24 +119,3 @@ def _small_twin(job: Job, request: Request, keys: Mapping[str, Any]) -> tuple[Jo
         tied_embeddings=model.tied_embeddings,
         head_dim=8,
     )
-    return replace(
-        job,
-        model=twin,
-        num_nodes=num_nodes,
-        gpus_per_node=gpus_per_node,
-        global_batch_size=keys.get("global_batch_size", math.lcm(16, layout["micro_batch_size"] * dp * pp)),
-        samples_per_gpu=None,
-        seq_length=keys.get("seq_length", 32),
-        precision=precision,
-        grad_reduce_in_fp32=keys.get("grad_reduce_in_fp32", precision == "fp32"),
-        variants=(),
-        deferral_limit=job.deferral_limit and 3,  # under the micro-batch count, so that both paths run
-        knobs=replace(job.knobs, attention_dropout=0.0, hidden_dropout=0.0),
-        te_layers=emulated,
-        rehearsal=True,
-        emulated=emulated,
-    ), replace(request, layout=layout)
-
-
-def _needs_one_stage(pins: Mapping[str, Any]) -> bool:
-    return bool(pins.get("fsdp") or pins.get("offload_layers"))

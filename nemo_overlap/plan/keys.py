@@ -1,121 +1,84 @@
-"""The keys that every factory and every `key=value` command line takes, declared once."""
+"""The table of all settings, gathered from their records, and the keys that factories and command lines take."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nemo_overlap.plan.findings import Finding, JobError, error, raise_errors, suggest
-from nemo_overlap.plan.hardware import gpu_named
-from nemo_overlap.plan.job import PRECISIONS
-from nemo_overlap.plan.tables import read_table
-from nemo_overlap.plan.values import Parser, boolean, choice, count, positive, spans, text, word
+from nemo_overlap.plan.parsing.values import word
+from nemo_overlap.plan.records.context_parallel import ContextParallelRequest
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.setting import Setting, settings_of
 
-MAX_GPUS = 1024**2
-_SIZE = count(1, MAX_GPUS)
-
-
-def _gpu(value: Any) -> str:
-    return "auto" if word(value) == "auto" else gpu_named(word(value)).key
-
-
-LAYOUT_KEYS: dict[str, Parser] = {
-    "tp": _SIZE,
-    "pp": _SIZE,
-    "vp": _SIZE,
-    "cp": _SIZE,
-    "ep": _SIZE,
-    "etp": _SIZE,
-    "fsdp": boolean,
-    "micro_batch_size": _SIZE,
-    "sequence_parallel": boolean,
-    "recompute": choice("none", "selective", "full"),
-    "recompute_layers": count(0, 10_000),
-    "offload_layers": count(0, 10_000),
-    "cuda_graphs": boolean,
-    "buffer_registration": boolean,
+TOPICS: dict[str, type] = {
+    "The job": Job,
+    "The run": RunOptions,
+    "Layout": Layout,
+    "Context parallelism": ContextParallelRequest,
+    "Overlap": OverlapSettings,
 }
+SETTINGS = tuple(setting for record in (*TOPICS.values(), ObservedConfig) for setting in settings_of(record))
+KEYS = {setting.name: setting for setting in SETTINGS if setting.parse}
+CALLBACK_KEYS = {setting.name: setting for setting in SETTINGS if setting.callback}
+MATHEMATICS = tuple(setting for setting in SETTINGS if setting.kept == "mathematics")
+# Megatron's checkpoint holds optimizer state as it lies in the buckets of one layout. Only DP may change.
+STATE = tuple(setting for setting in SETTINGS if setting.kept == "state")
 
-# The twelve arguments of NeMo's MegatronCommOverlapCallback. A number that parses may still break a rule.
-SETTING_KEYS: dict[str, Parser] = {
-    "tp_comm_overlap": boolean,
-    "tp_comm_overlap_cfg": read_table,
-    "tp_comm_bootstrap_backend": choice("nccl", "gloo", "mpi"),
-    "overlap_p2p_comm": boolean,
-    "batch_p2p_comm": boolean,
-    "overlap_grad_reduce": boolean,
-    "overlap_param_gather": boolean,
-    "overlap_param_gather_with_optimizer_step": boolean,
-    "align_param_gather": boolean,
-    "bucket_size": count(1, 2**50),
-    "defer_embedding_wgrad_compute": boolean,
-    "wgrad_deferral_limit": count(-1, MAX_GPUS),
-}
-
-CONTEXT_KEYS: dict[str, Parser] = {
-    "cp_algorithm": choice("auto", "ring", "ulysses", "hybrid", "double_ring"),
-    "ulysses": _SIZE,
-    "cp_window": _SIZE,
-    "cp_send_recv_overlap": boolean,
-}
-
-CALLBACK_KEYS = (*SETTING_KEYS, *CONTEXT_KEYS, "link_gbps", "memory_check", "strict")
-
-KEYS: dict[str, Parser] = {
-    "name": text,
-    "dir": text,
-    "num_nodes": _SIZE,
-    "num_gpus_per_node": count(1, 1024),
-    "gpu": _gpu,
-    "precision": choice(*PRECISIONS),
-    "seq_length": count(1, 2**26),
-    "global_batch_size": count(1, 2**30),
-    **LAYOUT_KEYS,
-    **CONTEXT_KEYS,
-    "link_gbps": positive,
-    "max_steps": count(1, 2**31),
-    "lr": positive,
-    "data_path": text,
-    "tokenizer": text,
-    "restore_from": text,
-    "save_every": count(1, 2**31),
-    "save_lead_s": count(0, 86_400),
-    "startup_timeout_s": count(1, 86_400),
-    "step_timeout_s": count(1, 86_400),
-    "seed": count(1, 2**31),
-    "deterministic": boolean,
-    "grad_reduce_in_fp32": boolean,
-    "token_dropping": boolean,
-    "sharp": boolean,
-    "profile_steps": spans,
-    "profile_ranks": spans,
-    "rehearse": boolean,
-    "emulate": boolean,
-    "memory_check": boolean,
-    "strict": boolean,
-    **SETTING_KEYS,
-}
+_Typed = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
-def parse_keys(typed: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """The clean form of every key that has a value. Raises one JobError for all that are wrong."""
+def parse_keys(typed: _Typed) -> dict[str, Any]:
+    """Returns the clean form of every key that has a value. Raises one JobError for all that are wrong."""
     parsed: dict[str, Any] = {}
     findings: list[Finding] = []
-    for raw_key, value in typed.items() if isinstance(typed, Mapping) else typed:
+    pairs = typed.items() if isinstance(typed, Mapping) else typed
+    for raw_key, value in pairs:
         key = word(raw_key).replace("-", "_")
-        if key not in KEYS:
+        parse = KEYS[key].parse if key in KEYS else None
+        if parse is None:
             findings.append(error("unknown-key", f"{raw_key!r} is not a key. {suggest(key, KEYS)}"))
         elif value is not None:
             try:
-                clean = KEYS[key](value)
+                clean = parse(value)
             except JobError as problem:
                 findings += problem.findings
             except ValueError as rule:
                 findings.append(error("bad-value", f"{key}={value!r:.200}: {key} {rule}."))
             else:
-                if parsed.setdefault(key, clean) != clean:
-                    findings.append(error("bad-value", f"{key} is given as {parsed[key]} and as {clean}. Keep one."))
+                earlier = parsed.setdefault(key, clean)
+                if earlier != clean:
+                    findings.append(error("bad-value", f"{key} is given as {earlier} and as {clean}. Keep one."))
     raise_errors(findings)
     return parsed
 
 
-def only(keys: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: keys[name] for name in names if keys.get(name) is not None}
+def user_pins(typed: _Typed) -> Pins:
+    """Parses keys that the user gave."""
+    return Pins.named(parse_keys(typed))
+
+
+def checked(pins: Pins) -> Pins:
+    """Puts values that were read from a config or a record through the parsers of their keys, where they have one."""
+    clean = parse_keys({name: value for name, value in pins.by_name.items() if name in KEYS})
+    return Pins(pins.by_name | clean, pins.whys)
+
+
+def keys_of(record: type) -> list[Setting[Any]]:
+    return [setting for setting in settings_of(record) if setting.parse]
+
+
+def default_in_words(setting: Setting[Any]) -> str:
+    if setting.when_unset:
+        return setting.when_unset
+    if isinstance(setting.default, bool):
+        return "On" if setting.default else "Off"
+    return "None" if setting.default is None else f"`{setting.default}`"
+
+
+def key_lines(record: type) -> list[str]:
+    """Describes each key of a record in one line, for docstrings and `--help`."""
+    return [f"{key.name}: {key.doc}. Default: {default_in_words(key)}." for key in keys_of(record)]

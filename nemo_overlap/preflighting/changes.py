@@ -1,5 +1,7 @@
 """All that preflight changes in a job. No setting of the model, the strategy or the optimizer is among it."""
 
+import tempfile
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,111 +14,140 @@ from megatron.core.dist_checkpointing.strategies.async_utils import AsyncRequest
 from megatron.core.dist_checkpointing.strategies.base import AsyncSaveShardedStrategy
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
+from nemo.lightning.io import IOMixin
 
 from nemo_overlap.emulator.device import beyond_the_emulator
-from nemo_overlap.graph.apply import keep_settings
-from nemo_overlap.graph.parts import as_list, callbacks_of, require_parts
+from nemo_overlap.graph.apply import hand_to_callback
+from nemo_overlap.graph.pieces import as_list, callbacks_of, require_configs
 from nemo_overlap.plan.estimate.activations import chunks_in_flight
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.preflighting.submit import RUN_FOLDER
-from nemo_overlap.training.fields import class_of, get, has, is_a, passed
+from nemo_overlap.training.access import class_of, explicit_arguments, get, has, is_a
 from nemo_overlap.training.starting_point import StartingPoint
 
 STEPS = 2  # Adam's state appears at the end of the first
 _GPT2_TOKENS = 50257  # the tokenizer of NeMo's data modules, where they are given none
 
 
-def edit_recipe(recipe: Any, plan: Plan) -> None:
-    _use_synthetic_tokens(recipe, plan)
-    _start_afresh(recipe)
-    _stay_in_the_working_folder(recipe)
-    _validate_and_save_after_the_steps(recipe)
+class SyntheticTokenizer(NullTokenizer, IOMixin):
+    """NeMo records its arguments, as a real tokenizer's, and so hands it to every chunk of an interleaved model."""
+
+
+def unchecked(graph: Any) -> Iterator[str]:
+    """Yields each way in which synthetic tokens make this another job, so that a run proves nothing about it."""
+    configs = require_configs(graph)
+    has_tokenizer = get(configs.data, "tokenizer") or get(graph.model, "tokenizer")
+    if get(graph, "tokenizer") == "model" and not (has_tokenizer or get(configs.config, "vocab_size")):
+        yield (
+            "The vocabulary comes with the checkpoint, which preflight does not open, so it ran with GPT-2's "
+            f"{_GPT2_TOKENS} tokens and the peak may be far too low. Set model.config.vocab_size."
+        )
+    if get(configs.data, "packed_sequence_specs"):
+        yield "The emulated GPU lacks packed sequences, so the job ran on samples of the packed length."
+
+
+def edit_recipe(graph: Any, plan: Plan) -> None:
+    _use_synthetic_tokens(graph, plan)
+    _start_afresh(graph)
+    _stay_in_the_working_folder(graph)
+    _validate_and_save_after_the_steps(graph)
 
 
 def fewest_micro_batches(plan: Plan) -> int:
-    """The shortest step that Megatron allows. Its drain of deferred gradients fails with one micro-batch."""
-    return max(_group_size(plan), 2 if plan.settings["defer_embedding_wgrad_compute"] else 1)
+    """Returns the shortest step that Megatron allows. Its drain of deferred gradients fails with one micro-batch."""
+    return max(_group_size(plan), 2 if plan.overlap.defer_embedding_wgrad_compute else 1)
 
 
 def _group_size(plan: Plan) -> int:
-    """The interleaved schedule runs micro-batches in groups of this size."""
+    """Returns the size of the groups in which the interleaved schedule runs micro-batches."""
     layout = plan.layout
-    return (plan.job.knobs.microbatch_group_size_per_vp_stage or layout.pp) if layout.interleaved else 1
+    return (plan.job.config.microbatch_group_size_per_vp_stage or layout.pp) if layout.interleaved else 1
 
 
 def micro_batches_for_peak(plan: Plan, stage: int) -> int:
-    """The shortest step in which this stage holds as much as it does in the job's."""
+    """Returns the shortest step in which this stage holds as much as it does in the job's."""
     job, layout, group = plan.job, plan.layout, _group_size(plan)
     whole = layout.micro_batches(job)
     in_flight = chunks_in_flight(job, whole, layout.pp, layout.vp, stage)
     needed = in_flight // layout.vp + 1  # one more, so that a forward pass follows a backward pass
-    deferred = overlaps_in_force(job, layout, plan.settings, plan.context).deferred_micro_batches
+    deferred = overlaps_in_force(job, layout, plan.overlap, plan.context).deferred_micro_batches
     if deferred and stage == layout.pp - 1:
         needed = deferred + 1 + (group if layout.interleaved else 0)  # the last group runs with fewer in flight
     return min(whole, -(-needed // group) * group)
 
 
-def _use_synthetic_tokens(recipe: Any, plan: Plan) -> None:
-    parts, job = require_parts(recipe), plan.job
-    data = parts.data
-    if not is_a(recipe.model, llm.GPTModel):
+def _use_synthetic_tokens(graph: Any, plan: Plan) -> None:
+    configs, job = require_configs(graph), plan.job
+    data = configs.data
+    if not is_a(graph.model, llm.GPTModel):
         if "Mock" not in class_of(data).__name__:
-            beyond_the_emulator(f"synthetic data for a {class_of(recipe.model).__name__}; give it NeMo's mock data")
+            beyond_the_emulator(f"synthetic data for a {class_of(graph.model).__name__}; give it NeMo's mock data")
         data.num_workers = 0
         return
-    tokenizer = get(data, "tokenizer") or get(recipe.model, "tokenizer")
+    tokenizer = get(data, "tokenizer") or get(graph.model, "tokenizer")
     # Only where the tokenizer's size decides the model's is the real one needed. Ours adds one token.
-    if get(parts.config, "vocab_size") or tokenizer is None:
-        tokenizer = run.Config(NullTokenizer, vocab_size=get(parts.config, "vocab_size", _GPT2_TOKENS) - 1)
-    recipe.data = run.Config(
+    if get(configs.config, "vocab_size") or tokenizer is None:
+        tokenizer = run.Config(SyntheticTokenizer, vocab_size=get(configs.config, "vocab_size", _GPT2_TOKENS) - 1)
+    graph.data = run.Config(
         llm.MockDataModule,
         tokenizer=tokenizer,
         seq_length=job.seq_length,
         micro_batch_size=plan.layout.micro_batch_size,
         global_batch_size=job.global_batch_size,
+        rampup_batch_size=job.config.rampup_batch_size,
         num_val_samples=10 * job.global_batch_size,
         num_workers=0,
     )
-    if get(recipe, "tokenizer") == "model":  # in fine-tuning it comes with the checkpoint, which is not restored
-        recipe.model.tokenizer = tokenizer
+    if get(graph, "tokenizer") == "model":  # in fine-tuning it comes with the checkpoint, which is not restored
+        graph.model.tokenizer = tokenizer
     if job.ragged_batches:  # these tokens are not, and the callback must not take that as a chance
-        keep_settings(recipe, {"tp_comm_overlap": plan.settings["tp_comm_overlap"]})
+        hand_to_callback(graph, plan.pins().only([OverlapSettings.tp_comm_overlap]))
 
 
-def _start_afresh(recipe: Any) -> None:
-    if has(recipe, "resume"):
-        recipe.resume = None
-    trainer = recipe.trainer
+def _start_afresh(graph: Any) -> None:
+    if has(graph, "resume"):
+        graph.resume = None
+    trainer = graph.trainer
     if get(trainer.strategy, "restore_config"):
         trainer.strategy.restore_config = None
     trainer.callbacks = [each for each in as_list(get(trainer, "callbacks")) if not is_a(each, StartingPoint)]
 
 
-def _stay_in_the_working_folder(recipe: Any) -> None:
-    log = get(recipe, "log")
+def _stay_in_the_working_folder(graph: Any) -> None:
+    log = get(graph, "log")
     loggers = [get(log, "tensorboard"), get(log, "wandb"), *get(log, "extra_loggers", ())]
-    places = [(log, "log_dir"), (log, "explicit_log_dir"), (recipe.trainer, "default_root_dir")]
-    places += [(saver, "dirpath") for saver in _savers(recipe)]
-    places += [(logger, "save_dir") for logger in (*loggers, *as_list(get(recipe.trainer, "logger")))]
+    places = [(log, "log_dir"), (log, "explicit_log_dir"), (graph.trainer, "default_root_dir")]
+    places += [(saver, "dirpath") for saver in _savers(graph)]
+    places += [(logger, "save_dir") for logger in (*loggers, *as_list(get(graph.trainer, "logger")))]
+    for callback in as_list(get(graph.trainer, "callbacks")):
+        if class_of(callback).__module__.startswith("nemo."):  # its profilers
+            for name in explicit_arguments(callback).keys() & {"trace_dir", "dir"}:
+                setattr(callback, name, tempfile.mkdtemp(dir="."))
     for node, name in places:
-        if passed(node).get(name):
+        if explicit_arguments(node).get(name):
             setattr(node, name, RUN_FOLDER)
     if get(log, "name"):
         log.name = log.name.replace("/", "_")  # as a path, it could lead out of the folder
 
 
-def _validate_and_save_after_the_steps(recipe: Any) -> None:
-    trainer = recipe.trainer
+def _validate_and_save_after_the_steps(graph: Any) -> None:
+    trainer = graph.trainer
     if 0 < get(trainer, "max_steps", -1) < STEPS:
         trainer.max_steps = STEPS
-    trainer.val_check_interval = STEPS
-    for saver in _savers(recipe):
+    interval, epoch = get(trainer, "val_check_interval"), get(trainer, "limit_train_batches")
+    if not isinstance(epoch, int):
+        trainer.val_check_interval = STEPS
+    elif not isinstance(interval, int) or interval <= epoch:  # a longer one stays, for Lightning to judge
+        trainer.val_check_interval = min(STEPS, epoch)
+    for saver in _savers(graph):
+        fdl.build(saver)  # it raises if the user's own intervals exclude each other
         fdl.assign(saver, every_n_train_steps=STEPS, train_time_interval=None, every_n_epochs=None)
 
 
-def _savers(recipe: Any) -> list[Any]:
-    return [*as_list(get(get(recipe, "log"), "ckpt")), *callbacks_of(recipe, ModelCheckpoint)]
+def _savers(graph: Any) -> list[Any]:
+    return [*as_list(get(get(graph, "log"), "ckpt")), *callbacks_of(graph, ModelCheckpoint)]
 
 
 class _CheckOnly(AsyncSaveShardedStrategy):

@@ -1,6 +1,7 @@
 """Turns an exception in a rank into a finding, and tells the job's faults from the emulator's limits."""
 
 import re
+import textwrap
 import traceback
 from pathlib import Path
 
@@ -12,7 +13,13 @@ from nemo_overlap.preflighting.result import LIMIT
 _NATIVE_PACKAGES = re.compile(
     r"apex|amp_C|deep_?ep|flash.?attn|grouped.?gemm|mamba.?ssm|causal.?conv1d|triton|\w+_cuda\b|bitsandbytes", re.I
 )
-_NO_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|_cuda_\w+|'CUDA' backend|'CPU' backend|Meta kernel")
+_NO_CUDA = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|_cuda_\w+|'CUDA' backend|'CPU' backend|Meta kernel"
+    r"|Cannot access accelerator"
+    r"|No dot product attention backend"  # FlashAttention might have taken it
+)
+# The standard library's, requests' and Hugging Face's.
+_NO_NETWORK = {"URLError", "ConnectionError", "OfflineModeIsEnabled", "LocalEntryNotFoundError"}
 _LIBRARIES = ("megatron", "nemo", "transformer_engine", "lightning", "torch", "nemo_overlap")
 _PLUMBING = ("torch", "fiddle", "emulator")
 _LONGEST_CAUSE = 400
@@ -27,18 +34,31 @@ def explain_failure(problem: BaseException, rank: int) -> tuple[Finding, ...]:
         return limits_met()
     if isinstance(problem, JobError):
         return problem.findings
+    if offline := _failed_download(problem):
+        way_out = "Run preflight with a network, or give the recipe a tokenizer that is on this machine."
+        return (_limit(f"This machine cannot fetch a file that the job needs ({_describe(offline)}). {way_out}"),)
     while problem.__cause__:
         problem = problem.__cause__
     frames = traceback.extract_tb(problem.__traceback__)
-    cause = " ".join(f"{type(problem).__name__}: {problem}".split())[:_LONGEST_CAUSE].rstrip(".: ")
+    cause = _describe(problem)
     # The innermost line that says what was being done.
     line = next((frame for frame in reversed(frames) if not _is_in(frame, _PLUMBING)), frames[-1])
     where = f"{_short_path(line.filename)}:{line.lineno}, in {line.name}: `{line.line}`"
     if _is_the_emulators(problem, frames):
         return (_limit(f"The emulated GPU could not run {where}. {cause}."),)
-    return (
-        error("job-raises", f"On rank {rank} the job raises {cause}. It is at {where}. The log has the traceback."),
-    )
+    way_out = "For the traceback, ask for the log with --log FILE or log=."
+    return (error("job-raises", f"On rank {rank} the job raises {cause}. It is at {where}. {way_out}"),)
+
+
+def _describe(problem: BaseException) -> str:
+    said = str(problem).partition("Fiddle context:")[0]
+    return textwrap.shorten(f"{type(problem).__name__}: {said}", _LONGEST_CAUSE).rstrip(".: ")
+
+
+def _failed_download(problem: BaseException | None) -> BaseException | None:
+    while problem and type(problem).__name__ not in _NO_NETWORK:
+        problem = problem.__cause__ or problem.__context__
+    return problem
 
 
 def _limit(message: str) -> Finding:
@@ -62,9 +82,10 @@ def _is_in(frame: traceback.FrameSummary, packages: tuple[str, ...]) -> bool:
 
 
 def _short_path(filename: str) -> str:
-    """From the library's own folder on."""
+    """Returns the path from the library's own folder on."""
     parts = Path(filename).parts
-    after_site = parts.index("site-packages") + 1 if "site-packages" in parts else None
-    starts = [index for index, part in enumerate(parts) if part in _LIBRARIES]
-    start = after_site or (starts[-1] if starts else 0)
+    if "site-packages" in parts:
+        start = parts.index("site-packages") + 1
+    else:
+        start = max((index for index, part in enumerate(parts) if part in _LIBRARIES), default=0)
     return str(Path(*parts[start:]))

@@ -3,20 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nemo_overlap.plan.capacity import can_estimate
-from nemo_overlap.plan.estimate.memory import estimate_stage_memory, with_head_room_gib
+from nemo_overlap.plan.estimate.memory import can_estimate, estimate_stage_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.findings import Finding, error, warning
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.estimate import with_head_room_gib
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.preflighting.result import Outcome, Preflight, RankTrace
 
 # The collectives that show each overlap: their kind, and their operations.
 _EVIDENCE = {
-    "tp_comm_overlap": ("tp", ("userbuffer_all_gather", "userbuffer_reduce_scatter")),
-    "overlap_p2p_comm": ("pp", ("send", "receive")),
-    "overlap_grad_reduce": ("dp", ("reduce_scatter", "all_reduce")),
-    "overlap_param_gather": ("dp", ("all_gather",)),
+    OverlapSettings.tp_comm_overlap: ("tp", ("userbuffer_all_gather", "userbuffer_reduce_scatter")),
+    OverlapSettings.overlap_p2p_comm: ("pp", ("send", "receive")),
+    OverlapSettings.overlap_grad_reduce: ("dp", ("reduce_scatter", "all_reduce")),
+    OverlapSettings.overlap_param_gather: ("dp", ("all_gather",)),
 }
 
 
@@ -28,7 +30,8 @@ def judge(plan: Plan, outcomes: Sequence[Outcome]) -> Preflight:
     findings += _weight_findings(ranks)
     if len(stages) == plan.layout.pp:  # these two need every stage's answer
         findings += _layer_findings(plan, stages)
-        findings += _overlap_findings(plan, ranks)
+        if ranks:
+            findings += _overlap_findings(plan, ranks)
     return Preflight(plan, tuple(dict.fromkeys(findings)), tuple(ranks), tuple(stages))
 
 
@@ -36,7 +39,7 @@ def _with_estimate(plan: Plan, trace: RankTrace) -> RankTrace:
     job, gpu, layout = plan.job, GPUS[plan.gpu], plan.layout
     if not can_estimate(job, gpu):
         return trace
-    overlaps = overlaps_in_force(job, layout, plan.settings, plan.context)
+    overlaps = overlaps_in_force(job, layout, plan.overlap, plan.context)
     return replace(trace, estimated_memory_gib=estimate_stage_memory(job, gpu, layout, overlaps, trace.stage).total_gib)
 
 
@@ -77,17 +80,17 @@ def _layer_findings(plan: Plan, stages: Sequence[RankTrace]) -> Iterator[Finding
 
 
 def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Finding]:
-    for setting in (*_EVIDENCE, "defer_embedding_wgrad_compute"):
-        if plan.settings[setting] and not _happened(setting, plan, ranks):
+    for setting in (*_EVIDENCE, OverlapSettings.defer_embedding_wgrad_compute):
+        if setting.of(plan.overlap) and not _happened(setting, plan, ranks):
             message = (
-                f"The plan has {setting}=True, and the run did not do it. Look for a callback, a plugin or a layer "
-                "spec that turns it off, or set it to False."
+                f"The plan has {setting.name}=True, and the run did not do it. Look for a callback, a plugin or a "
+                "layer spec that turns it off, or set it to False."
             )
             yield error("overlap-missing", message)
 
 
-def _happened(setting: str, plan: Plan, ranks: Sequence[RankTrace]) -> bool:
-    if setting == "defer_embedding_wgrad_compute":
+def _happened(setting: Setting[bool], plan: Plan, ranks: Sequence[RankTrace]) -> bool:
+    if setting is OverlapSettings.defer_embedding_wgrad_compute:
         return any(trace.deferred for trace in ranks)
     kind, operations = _EVIDENCE[setting]
     shown = [
@@ -100,4 +103,4 @@ def _happened(setting: str, plan: Plan, ranks: Sequence[RankTrace]) -> bool:
         return any(shown)
     # Megatron cuts only the first stage into buckets, and the last bucket has nothing to hide behind.
     elements = ranks[0].gradient_elements
-    return any(shown) or (elements is not None and elements < 2 * plan.settings["bucket_size"])
+    return any(shown) or (elements is not None and elements < 2 * (plan.overlap.bucket_size or 0))

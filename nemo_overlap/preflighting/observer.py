@@ -15,7 +15,7 @@ from nemo_overlap.emulator.memory import USAGE
 from nemo_overlap.emulator.native import userbuffers
 from nemo_overlap.plan.estimate.memory import GIB
 from nemo_overlap.plan.findings import Finding
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.preflighting.changes import STEPS, fewest_micro_batches, micro_batches_for_peak
 from nemo_overlap.preflighting.result import Collectives, RankTrace
 from nemo_overlap.preflighting.updates import WeightUpdates
@@ -32,7 +32,10 @@ _KINDS = {
 
 
 class Observer(Callback):
-    """`report` ends the process, with the exception that it is given or else with the trace."""
+    """Shortens a rank's steps, and notes what it does in them.
+
+    `report` ends the process, with the exception that it is given or else with the trace.
+    """
 
     def __init__(self, plan: Plan, steps: bool, report: Callable[[BaseException | None], None]) -> None:
         self._plan, self._steps, self._report = plan, steps, report
@@ -48,14 +51,16 @@ class Observer(Callback):
         return trace
 
     def findings(self) -> list[Finding]:
-        """What the trainer's own plan warns of, with the real configs before it."""
+        """Returns what the trainer's own plan warns of, with the real configs before it."""
         plans = [each.plan for each in self._callbacks if isinstance(each, CommOverlapCallback) and each.plan]
         known = {finding.code for finding in self._plan.findings}
         return [f for plan in plans for f in plan.findings if f.level == "warning" and f.code not in known]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        chunks, self._callbacks = list(trainer.strategy.megatron_parallel), trainer.callbacks
-        self._trace.rank, self._trace.stage = trainer.global_rank, parallel_state.get_pipeline_model_parallel_rank()
+        chunks = list(trainer.strategy.megatron_parallel)
+        self._callbacks = trainer.callbacks
+        self._trace.rank = trainer.global_rank
+        self._trace.stage = parallel_state.get_pipeline_model_parallel_rank()
         self._trace.layers = _count_layers(chunks)
         buffers = [buffer for chunk in chunks for buffer in _gradient_buffers(chunk)]
         self._trace.gradient_elements = max((buffer.numel for buffer in buffers), default=None)
@@ -66,10 +71,14 @@ class Observer(Callback):
         if not self._steps:
             self._report(None)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        trainer.val_check_batch = STEPS  # also where Lightning had to see another interval
+
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if not self._steps:
             self._report(None)
-        self._updates = self._updates or WeightUpdates(list(trainer.strategy.megatron_parallel))
+        if self._updates is None:
+            self._updates = WeightUpdates(list(trainer.strategy.megatron_parallel))
         collectives.LOG.clear()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -96,8 +105,10 @@ class Observer(Callback):
         # Graphs are captured in the order of the first step, which every later one must repeat.
         otherwise = for_peak if plan.layout.cuda_graphs else fewest_micro_batches(plan)
         # NeMo has turned these two into counts of micro-batches.
-        trainer.limit_val_batches = trainer.limit_val_batches and otherwise
-        trainer.num_sanity_val_steps = trainer.num_sanity_val_steps and otherwise
+        if trainer.limit_val_batches:
+            trainer.limit_val_batches = otherwise
+        if trainer.num_sanity_val_steps:
+            trainer.num_sanity_val_steps = otherwise
 
         def shortened(step: Any) -> Any:
             count = for_peak if trainer.training and trainer.global_step > 0 else otherwise
@@ -123,7 +134,7 @@ def _count_layers(chunks: list[Any]) -> int | None:
 
 
 def _gradient_buffers(chunk: Any) -> list[Any]:
-    """Those of Megatron's DDP; none under FSDP."""
+    """Returns the gradient buffers of Megatron's DDP. FSDP has none."""
     wrapper = vars(chunk.module)
     return [*wrapper["buffers"], *wrapper["expert_parallel_buffers"]] if "bucket_groups" in wrapper else []
 

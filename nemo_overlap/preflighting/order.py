@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from nemo_overlap.node.handoff import Task
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.plan.values import expand_spans, spans, word
+from nemo_overlap.plan.parsing.values import expand_spans, spans, word
+from nemo_overlap.plan.records.plan import Plan
 
 Stages = Literal["all"] | tuple[int, ...]
 
@@ -32,7 +32,7 @@ class Named:
 
 
 def parse_stages(value: Any) -> Stages:
-    """The pipeline stages to step besides the first and the last."""
+    """Parses the pipeline stages to step besides the first and the last."""
     if value is None:
         return ()
     if isinstance(value, str) and word(value) == "all":

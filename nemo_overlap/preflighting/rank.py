@@ -16,18 +16,19 @@ from nemo_overlap.emulator import gpu as emulated_gpu
 from nemo_overlap.emulator.device import Board
 from nemo_overlap.node.boot import boot
 from nemo_overlap.node.probe import Probe
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.findings import Finding, warning
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.preflighting import changes
 from nemo_overlap.preflighting.failure import explain_failure, limits_met
 from nemo_overlap.preflighting.observer import Observer
 from nemo_overlap.preflighting.order import Submitted
-from nemo_overlap.preflighting.result import Outcome
+from nemo_overlap.preflighting.result import LIMIT, Outcome
 from nemo_overlap.training import ranks
 
 
 def run_rank(job: Submitted, rank: int, steps: bool, folder: Path, finish: Callable[[Outcome], None]) -> None:
-    """Without `steps`, it ends once the model and the optimizer are built."""
+    """Runs one rank. Without `steps`, it ends once the model and the optimizer are built."""
 
     def report(problem: BaseException | None = None) -> None:
         if problem:
@@ -36,18 +37,20 @@ def run_rank(job: Submitted, rank: int, steps: bool, folder: Path, finish: Calla
         sys.stderr.flush()
         if problem:
             finish(Outcome(None, explain_failure(problem, rank)))
-        finish(Outcome(observer.trace(), (*observer.findings(), *limits_met())))
+        finish(Outcome(observer.trace(), (*observer.findings(), *limits_met(), *unchecked)))
 
     observer = Observer(job.plan, steps, report)
+    unchecked: list[Finding] = []
     try:
         _become_rank(job, rank)
-        recipe = fdl.cast(run.Partial, ZlibJSONSerializer().deserialize(job.recipe))
-        changes.edit_recipe(recipe, job.plan)
+        graph = fdl.cast(run.Partial, ZlibJSONSerializer().deserialize(job.recipe))
+        unchecked += [warning(LIMIT, message) for message in changes.unchecked(graph)]
         os.chdir(tempfile.mkdtemp(dir=folder))
+        changes.edit_recipe(graph, job.plan)
         changes.write_no_tensors()
         ranks.agree_before_groups = lambda vote: None  # there is no other rank to meet
         gc.freeze = gc.unfreeze = lambda: None  # after each graph, Megatron would thaw and scan all the libraries
-        train = fdl.build(recipe)
+        train = fdl.build(graph)
         train.keywords["trainer"].callbacks.insert(0, observer)
         train()
     except BaseException as problem:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from nemo_overlap.plan.findings import Finding
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.plan import Plan
 
 LIMIT = "emulator-limit"
 UNSEEN = (
@@ -19,7 +19,7 @@ UNSEEN = (
 
 @dataclass(frozen=True)
 class Collectives:
-    """Those of one kind in the second step."""
+    """A rank's collectives of one kind in the second step."""
 
     kind: str  # tp, pp, cp, dp, ep or other
     op: str
@@ -47,7 +47,7 @@ class RankTrace:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one rank's process."""
+    """What one rank's process reported."""
 
     trace: RankTrace | None  # None if it did not get to its end
     findings: tuple[Finding, ...] = ()
@@ -70,7 +70,10 @@ class Preflight:
 
     @property
     def verdict(self) -> Literal["passed", "failed", "undecided"]:
-        """Undecided: nothing is known to be wrong, but the emulator could not take the job to its end."""
+        """Whether the job passed or failed.
+
+        It is undecided if nothing is known to be wrong, but the emulator could not take the job to its end.
+        """
         if any(finding.level == "error" for finding in self.findings):
             return "failed"
         return "undecided" if any(finding.code == LIMIT for finding in self.findings) else "passed"
@@ -80,7 +83,7 @@ class Preflight:
         return self.verdict == "passed"
 
     def to_dict(self) -> dict[str, Any]:
-        """What `nemo-overlap preflight --json` prints; docs/preflight.md describes it."""
+        """Returns what `nemo-overlap preflight --json` prints; docs/preflight.md describes it."""
         return {
             "format": 1,
             "ok": self.ok,

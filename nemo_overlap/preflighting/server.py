@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import runpy
+import shutil
 import sys
 from functools import partial
 from multiprocessing.connection import Connection
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from nemo_overlap.emulator import te_import
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.preflighting.order import Named, Stages, Submitted, stages_to_step
 from nemo_overlap.preflighting.result import Outcome
 from nemo_overlap.preflighting.watchdog import run_watched
@@ -19,13 +20,14 @@ from nemo_overlap.preflighting.watchdog import run_watched
 def main(descriptor: str, te_source: str, folder: str) -> None:
     te_import.intercept(Path(te_source))
     connection = Connection(int(descriptor))
-    with contextlib.suppress(EOFError):  # the caller has gone
+    with contextlib.suppress(EOFError, ConnectionError):  # the caller has gone
         while True:
             job, stages = connection.recv()
             try:
                 connection.send(_answer(job, stages, Path(folder)))
             except JobError as problem:
                 connection.send(problem)
+    shutil.rmtree(folder, ignore_errors=True)  # a caller that was killed could not
 
 
 def _answer(job: Submitted | Named, asked: Stages, folder: Path) -> tuple[Plan, list[Outcome]]:
@@ -44,7 +46,8 @@ def _answer(job: Submitted | Named, asked: Stages, folder: Path) -> tuple[Plan, 
         defined = runpy.run_path(job.script, run_name="__external_main__")
         vars(sys.modules["__main__"]).update({name: v for name, v in defined.items() if not name.startswith("__")})
 
-    stepped, pp = stages_to_step(plan, asked), plan.layout.pp
+    stepped = stages_to_step(plan, asked)
+    pp = plan.layout.pp
     ranks = {}
     for stage in sorted(range(pp), key=lambda stage: (stage not in stepped, -stage)):  # the slowest first
         rank = plan.layout.gpus - 1 if 0 < stage == pp - 1 else stage * job.ranks_per_stage

@@ -10,18 +10,18 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap.graph.check import plan_for, read_for_gpu
 from nemo_overlap.graph.late import prepare_for_node
-from nemo_overlap.graph.parts import require_parts
-from nemo_overlap.node.handoff import Task
+from nemo_overlap.graph.pieces import require_configs
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.preflighting.order import Submitted, require_one_gpu
-from nemo_overlap.training.fields import class_of, get
+from nemo_overlap.training.access import class_of, get
 
 RUN_FOLDER = "run"  # in a rank's working folder, which is temporary
 
 
-def submit(recipe: Any, gpu: str | None, env: dict[str, str]) -> Submitted:
-    """Leaves `recipe` as it is. `env` stands for the executor's variables."""
-    reading = read_for_gpu(recipe, gpu)
+def submit(graph: Any, gpu: str | None, env: dict[str, str]) -> Submitted:
+    """Submits a copy, and leaves the graph as it is. `env` stands for the executor's variables."""
+    reading = read_for_gpu(graph, gpu)
     job, request = replace(reading.job, launcher="torchrun"), replace(reading.request, env=env)
     require_one_gpu(job.gpu, job.rehearsal)
     reading = reading._replace(job=job, request=request)
@@ -30,17 +30,17 @@ def submit(recipe: Any, gpu: str | None, env: dict[str, str]) -> Submitted:
     if not plan.ok:
         return Submitted(plan, task, "", 0)
 
-    recipe = copy.deepcopy(recipe)
-    prepare_for_node(recipe, reading, plan, task.digest)
+    graph = copy.deepcopy(graph)
+    prepare_for_node(graph, reading, plan, task.digest)
     layout = plan.layout
-    replicas_outermost = get(require_parts(recipe).strategy, "use_tp_pp_dp_mapping")
+    replicas_outermost = get(require_configs(graph).strategy, "use_tp_pp_dp_mapping")
     ranks_per_stage = layout.tp * layout.cp if replicas_outermost else layout.gpus // layout.pp
-    return Submitted(plan, task, _serialised(recipe), ranks_per_stage, _script_of(recipe))
+    return Submitted(plan, task, _serialised(graph), ranks_per_stage, _script_of(graph))
 
 
-def _serialised(recipe: Any) -> str:
+def _serialised(graph: Any) -> str:
     try:
-        saved: str = ZlibJSONSerializer().serialize(recipe)
+        saved: str = ZlibJSONSerializer().serialize(graph)
     except (TypeError, ValueError) as problem:
         cause = " ".join(str(problem).split())[:400]
         way_out = "Give it as a run.Config, of a class or function at the top level of a module."
@@ -48,8 +48,8 @@ def _serialised(recipe: Any) -> str:
     return saved
 
 
-def _script_of(recipe: Any) -> str | None:
-    things = (thing for value, _ in daglish.iterate(recipe) for thing in (value, class_of(value)))
+def _script_of(graph: Any) -> str | None:
+    things = (thing for value, _ in daglish.iterate(graph) for thing in (value, class_of(value)))
     if not any(getattr(thing, "__module__", None) == "__main__" for thing in things):
         return None
     if script := getattr(sys.modules["__main__"], "__file__", None):

@@ -11,7 +11,10 @@ from nemo_overlap.emulator.memory import USAGE
 
 
 class WeightUpdates:
-    """A weight is updated if the backward pass reaches it, and an optimizer's step writes to this rank's share."""
+    """Watches which of a model's weights are updated.
+
+    A weight is updated if the backward pass reaches it, and an optimizer's step writes to this rank's share.
+    """
 
     def __init__(self, chunks: list[Any]) -> None:
         self.stepped = False
@@ -27,7 +30,7 @@ class WeightUpdates:
         register_optimizer_step_post_hook(self._after_step)
 
     def stale(self) -> list[str]:
-        """Their names."""
+        """Returns the names of the trainable weights that were not updated."""
         names = {id(weight): name for name, weight in self._weights.items()}
         for name, weight in self._weights.items():
             names[id(getattr(weight, "main_param", weight))] = name
@@ -48,7 +51,8 @@ class WeightUpdates:
         if written is None:  # it only wraps the optimizer that has just stepped
             return
         shares = [share for group in optimizer.param_groups for share in group["params"] if _local(share).numel()]
-        self.stepped |= bool(shares)
+        if shares:
+            self.stepped = True
         self.new_state_bytes += _state_bytes(optimizer) - self._state_bytes_before
         self._unwritten += [share for share in shares if _local(share).data_ptr() not in written]
 

@@ -18,7 +18,7 @@ MOST_SECONDS = 1800
 _POLL_S = 0.05
 
 Rank = Callable[[Callable[[Outcome], None]], None]
-"""Gets a function that reports its outcome and ends its process."""
+"""Runs one rank. It gets a function that reports its outcome and ends its process."""
 
 
 class _Running:
@@ -30,7 +30,7 @@ class _Running:
             self._process.start()
 
     def outcome(self) -> Outcome | None:
-        """None while it runs."""
+        """Returns the rank's outcome, or None while it runs."""
         if self.results.poll():
             with contextlib.suppress(EOFError):
                 reported: Outcome = self.results.recv()
@@ -61,8 +61,13 @@ def _run(rank: Rank, sender: Connection) -> None:
 
 
 def run_watched(ranks: Mapping[int, Rank]) -> list[Outcome]:
-    """Stops at the first rank that does not get to its end, since the others mostly fail in the same way."""
-    waiting, outcomes, parent = list(ranks.items()), list[Outcome](), os.getppid()
+    """Runs the ranks, and returns their outcomes.
+
+    It stops at the first rank that does not get to its end, since the others mostly fail in the same way.
+    """
+    parent = os.getppid()
+    waiting = list(ranks.items())
+    outcomes: list[Outcome] = []
     running: list[_Running] = []
     try:
         while (waiting or running) and all(outcome.trace for outcome in outcomes) and os.getppid() == parent:
@@ -74,6 +79,8 @@ def run_watched(ranks: Mapping[int, Rank]) -> list[Outcome]:
                     outcomes.append(outcome)
                     running.remove(each)
                     each.end()
+                    if not outcome.trace:
+                        break
     finally:
         for each in running:
             each.end()

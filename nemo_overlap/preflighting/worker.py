@@ -46,7 +46,7 @@ class Worker:
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _START, str(theirs.fileno()), source, folder, *search_path],
-                    env=inherited | _ENVIRONMENT,
+                    env=inherited | _ENVIRONMENT | {"TMPDIR": folder},
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -1,4 +1,4 @@
-"""What more the stand-in needs for NeMo and Megatron to save and load checkpoints on the CPU."""
+"""Patches NeMo and Megatron so that they save and load checkpoints on the CPU."""
 
 import multiprocessing
 from typing import Any
@@ -34,7 +34,8 @@ class _AdamLikeApex(torch.optim.AdamW):
 
 
 def install() -> None:
-    optimizer.Adam, optimizer.USING_PYTORCH_OPTIMIZER = _AdamLikeApex, False
+    optimizer.Adam = _AdamLikeApex
+    optimizer.USING_PYTORCH_OPTIMIZER = False
     distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
     # With fp32 weights the optimizer's shards are views of the parameters, which it loads in place.
     loader = distrib_optimizer.DistributedOptimizer
@@ -44,5 +45,5 @@ def install() -> None:
 
 
 def fork_the_queue() -> None:
-    """Megatron spawns a process for the writers' queue, which would import NeMo again."""
+    """Has Megatron fork the process of the writers' queue. A spawned one would import NeMo again."""
     filesystem_async._get_write_results_queue = lambda: multiprocessing.get_context("fork").Manager().Queue()

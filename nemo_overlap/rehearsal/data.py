@@ -16,7 +16,7 @@ class CountingData(llm.MockDataModule):
         self._test_ds = _Counting(self.num_test_samples, self.seq_length)
 
     def state_dict(self) -> dict[str, int]:
-        """NeMo's mock data would start again from its first sample."""
+        """Returns how far training has read. NeMo's mock data would start again from its first sample."""
         steps = self.trainer.global_step - self.data_sampler.init_global_step
         return {"consumed_samples": self.data_sampler.compute_consumed_samples(steps), "step": self.trainer.global_step}
 
@@ -26,7 +26,7 @@ class CountingData(llm.MockDataModule):
 
 
 class _Counting(Dataset):
-    """Each sample counts on from a start of its own, in steps of one, two or three."""
+    """Samples that count on, each from a start of its own, in steps of one, two or three."""
 
     collate_fn = staticmethod(default_collate)
 

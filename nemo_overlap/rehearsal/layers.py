@@ -14,7 +14,7 @@ from nemo.collections.llm.gpt.model.base import default_layer_spec
 
 
 def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
-    """Megatron's own layers, adjusted for what Transformer Engine's do on a GPU.
+    """Returns Megatron's own layers, adjusted for what Transformer Engine's do on a GPU.
 
     NeMo calls this just before it builds each model chunk, embedding first.
     """
@@ -26,7 +26,7 @@ def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> An
 
 
 def emulated_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
-    """The layers that NeMo gives the GPU job, which start from the weights of a plain rehearsal."""
+    """Returns the layers that NeMo gives the GPU job, which start from the weights of a plain rehearsal."""
     torch.manual_seed(seed)
     spec = default_layer_spec(config, vp_stage)
     spec.module, spec.params = _Layer, {"seed": seed}
@@ -49,15 +49,17 @@ class _Norm:
 
 
 class _Layer(TransformerLayer):
-    """Its weights depend only on its place in the whole model, so that every layout starts from the same ones."""
+    """A layer whose first weights depend only on its place in the whole model, and so not on the layout."""
 
     def __init__(self, config: Any, layer_number: int, seed: int, vp_stage: int | None = None, **others: Any) -> None:
         seed = 1000 * seed + layer_number + get_transformer_layer_offset(config, vp_stage)
         torch.manual_seed(seed)
         super().__init__(config=config, layer_number=layer_number, vp_stage=vp_stage, **others)
         experts = getattr(self.mlp, "experts", None)
-        mlps = zip(self.mlp.local_expert_indices, experts.local_experts, strict=True) if experts else [(0, self.mlp)]
-        for index, mlp in mlps:
+        mlps = {0: self.mlp}
+        if experts:
+            mlps = dict(zip(self.mlp.local_expert_indices, experts.local_experts, strict=True))
+        for index, mlp in mlps.items():
             torch.manual_seed(100 * seed + index)
             _draw_mlp(mlp, config)
         torch.manual_seed(10_000 * seed)  # for the output layer, which follows the last
@@ -68,7 +70,10 @@ class _Layer(TransformerLayer):
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def _draw_mlp(mlp: Any, config: Any) -> None:
-    """Megatron's own draw depends on EP, and for a gated MLP on TP: each rank holds a slice of both its halves."""
+    """Draws the whole MLP's weights, and keeps this rank's slice.
+
+    Megatron's own draw depends on EP, and for a gated MLP on TP: each rank holds a slice of both its halves.
+    """
     hidden, width = config.hidden_size, config.ffn_hidden_size
     group = get_tensor_model_parallel_group_if_none(None, is_expert=bool(config.num_moe_experts))
     up = config.init_method(torch.empty(2 if config.gated_linear_unit else 1, width, hidden))

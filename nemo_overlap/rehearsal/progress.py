@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch.callbacks import Callback
 
 from nemo_overlap.emulator.device import issued
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.ranks import gather
 

@@ -75,7 +75,9 @@ def count_communication() -> None:
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             asynchronous = kwargs.get("async_op") or not kwargs.get("wait_on_reqs", True)
-            issued[f"{'asynchronous' if asynchronous else 'blocking'} {kind}" if timed else kind] += 1
+            timing = "asynchronous" if asynchronous else "blocking"
+            label = f"{timing} {kind}" if timed else kind
+            issued[label] += 1
             return original(*args, **kwargs)
 
         setattr(owner, name, counted)

@@ -1,6 +1,7 @@
 """NeMo's trainer, on CPU ranks."""
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -21,10 +22,14 @@ from nemo.utils import logging
 from nemo_overlap.rehearsal import stand_in
 
 _PR_SET_PDEATHSIG = 1
+_STDERR = 2
 
 
 class RehearsalTrainer(nl.Trainer):
-    """Where no launcher has started the ranks, `fit` forks them: NeMo loads once, and the caller stays unpatched."""
+    """A trainer whose `fit` forks the ranks, where no launcher has started them.
+
+    NeMo then loads once, and the caller stays unpatched.
+    """
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         train = partial(self._fit_as_rank, partial(super().fit, *args, **kwargs))
@@ -36,6 +41,7 @@ class RehearsalTrainer(nl.Trainer):
 
     def _become_rank(self, rank: int, folder: Path, train: Callable[[], None]) -> None:
         _end_with_parent()
+        faulthandler.enable(_STDERR)  # or a crash in native code leaves nothing to read
         os.register_at_fork(after_in_child=_end_with_parent)  # its checkpoint writers, too
         loopback = socket.if_indextoname(1)
         os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0", GLOO_SOCKET_IFNAME=loopback)
@@ -60,14 +66,17 @@ def _run_forked(ranks: list[Callable[[], None]]) -> None:
         process.start()
 
     def pass_on(*_: Any) -> None:
-        """A rank that is told to stop saves first, and this process must outlive it."""
+        """Passes SIGTERM on to the ranks. They save before they stop, and this process must outlive them."""
         for process in processes:
             process.terminate()
 
     before = signal.signal(signal.SIGTERM, pass_on)
     try:
         # Polled, because a dead rank's own children keep its sentinel open.
-        while set(statuses := [process.exitcode for process in processes]) != {0}:
+        while True:
+            statuses = [process.exitcode for process in processes]
+            if set(statuses) == {0}:
+                return
             for rank, status in enumerate(statuses):
                 if status:
                     raise RuntimeError(f"Rank {rank} of the rehearsal ended with status {status}; see above.")

@@ -57,7 +57,8 @@ class _Track:
 def activity_of(trace: TraceFile) -> Activity:
     gpus: defaultdict[int | str, _Track] = defaultdict(_Track)
     threads: defaultdict[int | str, _Track] = defaultdict(_Track)
-    in_use, steps = kinds.parallelisms_in(trace.groups), []
+    in_use = kinds.parallelisms_in(trace.groups)
+    steps = []
     for event in trace.spans():
         name, start, end = event.name, event.ts, event.ts + event.dur
         if event.cat in _KERNEL:
@@ -106,7 +107,10 @@ def _serves_collectives(thread: _Track) -> bool:
 
 
 def _gloo_transfers(threads: list[_Track], in_use: set[str]) -> list[Transfer]:
-    """Each of gloo's threads serves one group, and Megatron coalesces only its data-parallel collectives."""
+    """Returns gloo's transfers, each with the parallelism that it most likely serves.
+
+    Each of gloo's threads serves one group, and Megatron coalesces only its data-parallel collectives.
+    """
     launches = sorted(
         (start, "coalesced" in name)
         for thread in threads

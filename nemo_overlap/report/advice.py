@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterator
 
 from nemo_overlap.plan.findings import Finding, note
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.report.breakdown import Breakdown, slowest
 from nemo_overlap.report.runs import Planned, Run
 
@@ -12,9 +14,9 @@ _IDLE_SHARE = 0.2
 _STRAGGLER = 1.1  # times the other ranks' median
 
 _SWITCHES = {
-    "dp": ("overlap_grad_reduce", "overlap_param_gather"),
-    "tp": ("tp_comm_overlap",),
-    "pp": ("overlap_p2p_comm",),
+    "dp": (OverlapSettings.overlap_grad_reduce, OverlapSettings.overlap_param_gather),
+    "tp": (OverlapSettings.tp_comm_overlap,),
+    "pp": (OverlapSettings.overlap_p2p_comm,),
 }
 _REMEDIES = {
     "dp": "Give link_gbps= the rate that the network really reaches, so that the buckets suit it. Only one micro-batch "
@@ -28,7 +30,7 @@ _UNKNOWN_GROUP = "The trace does not say which parallelism it serves. `nemo-over
 
 
 def advise(ranks: list[Breakdown], run: Run | None) -> Iterator[Finding]:
-    """For the traces of one run, or for those that belong to none."""
+    """Advises on the traces of one run, or for those that belong to none."""
     plan = run.plan if run else None
     if run:
         yield from _against_estimate(run)
@@ -51,7 +53,7 @@ def advise(ranks: list[Breakdown], run: Run | None) -> Iterator[Finding]:
 
 
 def _remedy(kind: str, plan: Planned | None) -> str:
-    if plan and (off := [name for name in _SWITCHES.get(kind, ()) if plan.settings.get(name) is False]):
+    if plan and (off := [each.name for each in _SWITCHES.get(kind, ()) if plan.settings.get(each.name) is False]):
         return f"Try {off[0]}=True. The plan had it off: {plan.reasons.get(off[0], 'no reason was recorded.')}"
     return _REMEDIES.get(kind, _UNKNOWN_GROUP)
 
@@ -74,7 +76,7 @@ def _straggler(ranks: list[Breakdown], plan: Planned | None) -> Iterator[Finding
     usual = statistics.median(each.a_step(each.compute_s) for each in ranks if each.rank != worst.rank)
     if usual and (ratio := worst.a_step(worst.compute_s) / usual) >= _STRAGGLER:
         remedy = "Check that node's clocks and temperature, and that its share of the work is even."
-        if plan and plan.layout.get("pp", 1) != 1:
+        if plan and plan.layout.get(Layout.pp.name, 1) != 1:
             remedy = f"If its whole stage is as slow, give that stage fewer layers. {remedy}"
         yield note(
             "slow-rank", f"Rank {worst.label} computes {ratio - 1:.0%} longer than the others, who wait. {remedy}"

@@ -64,7 +64,10 @@ def break_down(activity: Activity, trace: TraceFile, run: str | None) -> Breakdo
 
 
 def span_of(activity: Activity) -> Interval:
-    """From the first kernel or transfer to the last. A step's marker is on the host, which runs ahead of a GPU."""
+    """Returns the interval from the first kernel or transfer to the last.
+
+    A step's marker does not count: it is on the host, which runs ahead of a GPU.
+    """
     known = [*activity.compute[:1], *activity.compute[-1:], *(transfer[:2] for transfer in activity.transfers)]
     return min((start for start, _ in known), default=0.0), max((end for _, end in known), default=0.0)
 
@@ -74,7 +77,10 @@ def busy(transfers: Iterable[Transfer]) -> list[Interval]:
 
 
 def slowest(ranks: list[Breakdown]) -> Breakdown | None:
-    """The rank that computes longest. Their steps are equally long, since the others wait inside collectives."""
+    """Returns the rank that computes longest, if the traces are of several ranks of one job.
+
+    Their steps are equally long, since the others wait inside collectives.
+    """
     jobs = {(each.run, each.world_size) for each in ranks}
     if len(jobs) > 1 or len({each.rank for each in ranks} - {None}) < 2:
         return None
@@ -89,7 +95,7 @@ def _traffic(transfers: Iterable[Transfer], compute: list[Interval]) -> Traffic:
 
 
 def _grouped(activity: Activity, key: Callable[[Transfer], str]) -> dict[str, Traffic]:
-    """The most exposed first."""
+    """Returns the traffic of each group of transfers with one `key`, the most exposed first."""
     groups = defaultdict(list)
     for transfer in activity.transfers:
         groups[key(transfer)].append(transfer)

@@ -1,4 +1,4 @@
-"""From the paths that a user names to a whole report. One bad file never hides the good ones."""
+"""Builds a whole report from the paths that a user names. One bad file never hides the good ones."""
 
 import os
 from collections.abc import Iterable
@@ -12,9 +12,10 @@ from nemo_overlap.plan.findings import Finding, JobError, error, warning
 from nemo_overlap.report.activity import activity_of
 from nemo_overlap.report.advice import advise
 from nemo_overlap.report.breakdown import Breakdown, break_down, slowest
-from nemo_overlap.report.runs import OUTCOME_FILE, RECORD_FILE, Run, read_run
+from nemo_overlap.report.runs import Run, read_run
 from nemo_overlap.report.timeline import Timeline, timeline_of
 from nemo_overlap.report.trace_file import TraceFile
+from nemo_overlap.run_files import OUTCOME_FILE, RECORD_FILE
 
 _RUN_FILES = (RECORD_FILE, OUTCOME_FILE)
 _NO_TRACES_IN = ("checkpoints", "wandb")  # NeMo's, and full of other JSON
@@ -32,7 +33,7 @@ class Report:
         return slowest(self.ranks)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `report --json` prints; docs/report.md describes it."""
+        """Returns what `report --json` prints; docs/report.md describes it."""
         runs = [
             {
                 "folder": run.folder,
@@ -55,12 +56,13 @@ class Report:
 
 
 def collect(paths: Iterable[str | Path], max_mb: float, timelines: bool = False) -> Report:
-    """Raises JobError only when there is nothing at all to report."""
+    """Returns the report of the runs and traces in `paths`. Raises JobError only when there is nothing to report."""
     report = Report()
     files = _find_files(paths, report.findings)
     for folder in dict.fromkeys(filter(None, map(_run_folder, files))):
         run, findings = read_run(folder)
-        report.runs += [run] if run.plan or run.outcome else []
+        if run.plan or run.outcome:
+            report.runs.append(run)
         report.findings += findings
     traces = [path for path in files if not (path.name in _RUN_FILES and _run_folder(path))]
     for path in traces:
@@ -81,22 +83,28 @@ def collect(paths: Iterable[str | Path], max_mb: float, timelines: bool = False)
 
 
 def _find_files(paths: Iterable[str | Path], findings: list[Finding]) -> list[Path]:
-    def unreadable(problem: OSError) -> None:
-        findings.append(error("bad-file", f"{problem.filename!r} cannot be read: {problem.strerror}. Check the path."))
-
     files: dict[str, Path] = {}
     for path in map(Path, paths):
-        found = [] if os.path.isdir(path) else [path]  # noqa: PTH112 (pathlib's raises where access is denied)
-        for folder, folders, names in () if found else os.walk(path, onerror=unreadable):
-            folders[:] = sorted(name for name in folders if name not in _NO_TRACES_IN and not name.startswith("."))
-            wanted = [name for name in names if name.lower().endswith((".json", ".json.gz")) and name[0] != "."]
-            found += [Path(folder, name) for name in sorted(wanted)]
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (pathlib's raises where access is denied)
+        found = _json_files_under(path, findings) if is_folder else [path]
         if not found:
             message = f"{str(path)!r} holds no .json or .json.gz file. Name a run's folder, or its traces."
             findings.append(error("nothing-to-report", message))
         for file in found:
             files.setdefault(os.path.realpath(file), file)
     return list(files.values())
+
+
+def _json_files_under(top: Path, findings: list[Finding]) -> list[Path]:
+    def unreadable(problem: OSError) -> None:
+        findings.append(error("bad-file", f"{problem.filename!r} cannot be read: {problem.strerror}. Check the path."))
+
+    found = []
+    for folder, folders, names in os.walk(top, onerror=unreadable):
+        folders[:] = sorted(name for name in folders if name not in _NO_TRACES_IN and not name.startswith("."))
+        wanted = [name for name in names if name.lower().endswith((".json", ".json.gz")) and name[0] != "."]
+        found += [Path(folder, name) for name in sorted(wanted)]
+    return found
 
 
 def _run_folder(file: Path) -> Path | None:

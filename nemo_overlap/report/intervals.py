@@ -28,7 +28,8 @@ def without(kept: list[Interval], removed: list[Interval]) -> list[Interval]:
             cut_start, cut_end = removed[index]
             if cut_start > start:
                 left.append((start, cut_start))
-            start, index = max(start, cut_end), index + 1
+            start = max(start, cut_end)
+            index += 1
         if start < end:
             left.append((start, end))
     return left

@@ -28,6 +28,7 @@ _COLLECTIVES = {
     "send": SEND_RECEIVE,
     "recv": SEND_RECEIVE,
 }
+_USERS_OF = {SEND_RECEIVE: {"pp", "cp", "ep"}, "all-to-all": {"ep", "cp"}}
 
 
 class _KernelArguments(msgspec.Struct):
@@ -45,7 +46,7 @@ def parallelism_of(description: str) -> str | None:
 
 
 def parallelisms_in(groups: Iterable[Group]) -> set[str]:
-    """Empty unless Megatron made the groups."""
+    """Returns the parallelisms that have a group of several ranks. It is empty unless Megatron made the groups."""
     return {kind for group in groups if group.pg_size > 1 and (kind := parallelism_of(group.pg_desc))}
 
 
@@ -58,6 +59,9 @@ def nccl_kind(kernel: Event, in_use: set[str]) -> str:
 
 
 def by_elimination(collective: str, in_use: set[str]) -> str:
-    """For gloo, which names no group, and for PP 2, where Megatron sends one way through the default group."""
-    users = in_use & {SEND_RECEIVE: {"pp", "cp", "ep"}, "all-to-all": {"ep", "cp"}}.get(collective, set())
+    """Returns the only parallelism in use that makes this collective, or else the collective's name.
+
+    It is for gloo, which names no group, and for PP 2, where Megatron sends one way through the default group.
+    """
+    users = in_use & _USERS_OF.get(collective, set())
     return users.pop() if len(users) == 1 else collective

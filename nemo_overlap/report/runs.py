@@ -11,8 +11,8 @@ import msgspec
 from nemo_overlap.plan.findings import Finding, error
 from nemo_overlap.report.breakdown import Breakdown
 from nemo_overlap.report.kinds import PARALLELISMS
+from nemo_overlap.run_files import OUTCOME_FILE, RECORD_FILE
 
-RECORD_FILE, OUTCOME_FILE = "overlap_run.json", "overlap_outcome.json"
 _MAX_BYTES = 10 * 1024**2
 _T = TypeVar("_T")
 

@@ -17,16 +17,19 @@ class Table(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not steer a terminal."""
+    """Returns the text with its control characters escaped. Names come from files, and must not steer a terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def trace_name(report: Report, trace: Breakdown) -> str:
-    """The rank, with the file where that alone would be ambiguous."""
-    if trace.rank is not None and sum(each.rank == trace.rank for each in report.ranks) == 1:
+    """Returns the trace's rank, with its file where the rank alone would be ambiguous."""
+    ranks = [each.rank for each in report.ranks]
+    if trace.rank is not None and ranks.count(trace.rank) == 1:
         return trace.label
-    same_name = sum(Path(each.file).name == Path(trace.file).name for each in report.ranks)
-    return f"{trace.label} ({trace.file if same_name > 1 else Path(trace.file).name})"
+    name = Path(trace.file).name
+    names = [Path(each.file).name for each in report.ranks]
+    shown = trace.file if names.count(name) > 1 else name
+    return f"{trace.label} ({shown})"
 
 
 def tables(report: Report) -> list[Table]:
@@ -73,7 +76,8 @@ def most_exposed(report: Report) -> Table:
 def headline(report: Report) -> str:
     sentences = []
     if total := sum(each.communication_s for each in report.ranks):
-        hidden, exposed = (sum(getattr(each, key) for each in report.ranks) for key in ("hidden_s", "exposed_s"))
+        hidden = sum(each.hidden_s for each in report.ranks)
+        exposed = sum(each.exposed_s for each in report.ranks)
         share = exposed / sum(each.span_s for each in report.ranks)
         sentences.append(
             f"{hidden / total:.0%} of the communication was hidden; the rest took {share:.0%} of the time."

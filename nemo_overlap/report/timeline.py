@@ -12,7 +12,7 @@ _FEWEST_BARS = 500
 
 
 class Bar(NamedTuple):
-    """In microseconds from the start of its trace."""
+    """One event, or several that were joined. Times are in microseconds from the start of the trace."""
 
     start: float
     end: float

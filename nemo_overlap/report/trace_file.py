@@ -17,7 +17,7 @@ _RECORD_AGAIN = "Copy it again, or record it again with profile_steps=."
 
 
 class Event(msgspec.Struct, gc=False):
-    """Times are in microseconds."""
+    """One event of a trace. Times are in microseconds."""
 
     ph: str = ""
     cat: str = ""
@@ -61,7 +61,7 @@ class TraceFile:
             self.groups = []
 
     def spans(self) -> Iterator[Event]:
-        """The events that have a duration. They can be read once, and are freed as they are."""
+        """Yields the events that have a duration. They can be read once, and are freed as they are."""
         decode = msgspec.json.Decoder(Event, strict=False).decode
         events, self._events = self._events, []
         events.reverse()

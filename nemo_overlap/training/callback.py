@@ -11,17 +11,25 @@ from nemo.utils import logging
 from nemo_overlap.node.agreement import Vote, require_agreement
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
-from nemo_overlap.plan.keys import CALLBACK_KEYS, CONTEXT_KEYS, SETTING_KEYS, only, parse_keys
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.plan.repairs import REPAIRED
-from nemo_overlap.plan.request import Request
-from nemo_overlap.plan.tables import reduce_scatter_dgrads
-from nemo_overlap.training import context, fields, gradient_sync, live_plan, optimizer_state, ranks, userbuffers
-from nemo_overlap.training.fields import Parts, get
+from nemo_overlap.plan.keys import CALLBACK_KEYS, user_pins
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.request import Mode, Request
+from nemo_overlap.plan.records.setting import settings_of
+from nemo_overlap.training import context, fields, gradient_sync, optimizer_state, ranks, userbuffers
+from nemo_overlap.training.access import explicit_arguments, get
+from nemo_overlap.training.configs import NemoConfigs, live_configs, saved_configs
+from nemo_overlap.training.live_plan import BeforeTheTrainer, resolve_live
+from nemo_overlap.training.recipe_note import RecipeNote
 from nemo_overlap.training.recording import record_run
 
 # A saved model with one of these fails at another PP size, or without userbuffers or TE's random-number tracker.
-_FOR_THIS_RUN_ONLY = (*fields.MODEL_SETTINGS, "tp_comm_overlap_rs_dgrad", "cuda_graph_impl")
+_FOR_THIS_RUN_ONLY = (
+    *(target.field for each in settings_of(OverlapSettings) for target in each.targets if target.part == "model"),
+    fields.RS_DGRAD,
+    "cuda_graph_impl",
+)
 _FOR_A_REHEARSAL_ONLY = ("transformer_layer_spec", "gradient_accumulation_fusion")
 _FORGOT_PLUGIN = (
     "was started without nemo_overlap.PerfEnvPlugin, which chooses its layout and variables on the compute node. Use "
@@ -34,6 +42,9 @@ class CommOverlapCallback(Callback):
 
     Takes the arguments of NeMo's `MegatronCommOverlapCallback`; docs/overlap.md has the rule for each. One that is
     left None is chosen for the job and the GPU, unless the model, DDP or optimizer config has a value of its own.
+
+    In one of our recipes the constructor blocks, for up to 30 minutes, until all ranks have compared their plans.
+    Ranks with different layouts would otherwise hang as NeMo creates the process groups.
 
     Args:
         tp_comm_overlap_cfg: one of NeMo's presets, a dict, or the path of a YAML file in Megatron-LM's form.
@@ -72,15 +83,19 @@ class CommOverlapCallback(Callback):
         strict: bool = False,
         recipe: Any = None,
     ) -> None:
-        self._keys = parse_keys(only(locals(), CALLBACK_KEYS))
-        self._recipe: dict[str, Any] | None = recipe
-        self._own_values: tuple[weakref.ref[Any], dict[str, Any]] | None = None
+        arguments = dict(locals())
+        self._arguments = user_pins({name: arguments[name] for name in CALLBACK_KEYS})
+        self._mode: Mode = "callback" if recipe is None else "tuned"
+        self._on_configs: tuple[weakref.ref[Any], Pins] | None = None
+        self._context_parallelism = context.ContextParallelism()
         self.plan: Plan | None = None
 
+        note, node = RecipeNote.from_dict(recipe or {}), Node.of_this_process()
+        booted_for_it = node and node.task.job and node.task.job.recipe == note.name
+        self._before = BeforeTheTrainer(note, node, node.booted_plan() if node and booted_for_it else None)
         # Building the recipe is the last moment of ours before NeMo creates the process groups.
-        node = Node.of_this_process() if recipe else None
-        if node and node.task.job:
-            ranks.agree_before_groups(Vote.of(node.plan(node.task.job, node.task.request)))
+        if note.name and self._before.plan:
+            ranks.agree_before_groups(Vote.of(self._before.plan))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         model = pl_module
@@ -90,10 +105,11 @@ class CommOverlapCallback(Callback):
             found = f"{type(trainer.strategy).__name__} with {type(model).__name__}"
             message = f"CommOverlapCallback needs MegatronStrategy and a Megatron model, not {found}. Remove it."
             raise JobError(error("not-megatron", message))
-        parts = live_plan.live_parts(trainer, model)
-        plan = live_plan.resolve_live(parts, model, self._request(parts), self._job_fields())
+        self._context_parallelism.destroy()  # a stage that failed had no teardown, and left our values on the configs
+        configs = live_configs(trainer, model)
+        plan = resolve_live(configs, model, self._request(configs), self._before)
         findings = list(plan.findings)
-        if plan.job.recipe and Node.of_this_process() is None:
+        if plan.job.recipe and self._before.node is None:
             report = warning if plan.job.rehearsal else error  # nothing in a rehearsal depends on a GPU
             findings.append(report("plugin-missing", f"{plan.job.recipe} {_FORGOT_PLUGIN}"))
         require_agreement(ranks.gather(Vote.of(plan)))
@@ -105,8 +121,9 @@ class CommOverlapCallback(Callback):
                 if finding.level == "warning":
                     logging.warning(f"nemo-overlap: {finding}")
         self.plan = plan
-        _write(plan, parts, model)
-        context.prepare(plan, parts, model)
+        fields.write_to_live_configs(plan, configs)
+        fields.write_to_live_configs(plan, saved_configs(model))
+        self._context_parallelism.prepare(plan, configs, model)
         # Without us in the saved trainer, a checkpoint's context loads where this package is not installed.
         saved = get(trainer, "__io__")
         if isinstance(get(saved, "callbacks"), list):
@@ -116,27 +133,18 @@ class CommOverlapCallback(Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(pl_module)
-        settings, chunks = self.plan.settings if self.plan else {}, get(trainer.strategy, "megatron_parallel")
-        if chunks and settings.get("overlap_grad_reduce"):
-            if settings["defer_embedding_wgrad_compute"]:
-                gradient_sync.hold_deferred_bucket(chunks[-1])
-            if settings["align_param_gather"]:
-                gradient_sync.align_gradient_reduction(chunks)
-        if chunks and self.plan and self.plan.layout.fsdp:
-            gradient_sync.average_fsdp_gradients(chunks[0])
-            gradient_sync.order_fsdp_reductions(chunks[0])
+        chunks = get(trainer.strategy, "megatron_parallel")
+        self._context_parallelism.keep_out_of_checkpoints()
+        if chunks and self.plan:
+            _repair_gradient_sync(self.plan, chunks)
+            _keep_out_of_checkpoints(self.plan, pl_module)
         for optimizer in trainer.optimizers:  # Lightning loads their state next
             optimizer_state.ignore_padding_flags(optimizer)
-        # The interleaved chunks have been built from this record; from here on it only goes into checkpoints.
-        saved = get(get(pl_module, "__io__"), "config") if chunks else None
-        context.keep_out_of_checkpoints()
-        names = _FOR_THIS_RUN_ONLY + (_FOR_A_REHEARSAL_ONLY if self._job_fields()["rehearsal"] else ())
-        for name in set(names) & set(fields.passed(saved)):
-            delattr(saved, name)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.plan and trainer.is_global_zero:
-            record_run(self.plan, live_plan.live_parts(trainer, pl_module), (self._recipe or {}).get("keys", {}))
+            note, node, _ = self._before
+            record_run(self.plan, live_configs(trainer, pl_module), note.keys, node.probe if node else None)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         # The last step's weights are gathered only by a next forward pass, which a later stage would not wait for.
@@ -155,7 +163,7 @@ class CommOverlapCallback(Callback):
         self._start(pl_module)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        context.destroy()
+        self._context_parallelism.destroy()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         userbuffers.abandon()
@@ -165,54 +173,37 @@ class CommOverlapCallback(Callback):
         userbuffers.release()
 
     def _start(self, model: Any) -> None:
-        if self.plan and self.plan.settings["tp_comm_overlap"]:
+        if self.plan and self.plan.overlap.tp_comm_overlap:
             userbuffers.acquire(self.plan, model.config.params_dtype)
 
     def _gather_weights(self, trainer: Any) -> None:
         # FSDP gathers each layer as it needs it, and has no room for them all.
-        if self.plan and self.plan.settings["overlap_param_gather"] and not self.plan.layout.fsdp:
+        if self.plan and self.plan.overlap.overlap_param_gather and not self.plan.layout.fsdp:
             trainer.strategy.megatron_parallel.force_param_sync()
 
-    def _request(self, parts: Parts) -> Request:
+    def _request(self, configs: NemoConfigs) -> Request:
         # A second stage finds our own values on the configs, and must not take them for the user's.
-        if self._own_values is None or self._own_values[0]() is not parts.config:
-            self._own_values = weakref.ref(parts.config), fields.read_settings(parts)
-        settings = self._own_values[1] | only(self._keys, SETTING_KEYS)
-        return Request(
-            settings=settings,
-            context=only(self._keys, CONTEXT_KEYS),
-            strict=self._keys["strict"],
-            mode="callback" if self._recipe is None else "tuned",
-        )
-
-    def _job_fields(self) -> dict[str, Any]:
-        recipe = self._recipe or {}
-        return {
-            **only(recipe.get("keys", {}), ("deterministic", "startup_timeout_s")),
-            "recipe": recipe.get("name", ""),
-            "deferral_limit": recipe.get("deferral_limit"),
-            "rehearsal": recipe.get("keys", {}).get("rehearse", False),
-            "emulated": recipe.get("keys", {}).get("emulate", False),
-            **only(self._keys, ("link_gbps", "memory_check")),
-        }
+        if self._on_configs is None or self._on_configs[0]() is not configs.config:
+            self._on_configs = weakref.ref(configs.config), fields.read_overlap_settings(configs)
+        return Request(self._on_configs[1] | self._arguments, self._mode)
 
 
-def _write(plan: Plan, parts: Parts, model: Any) -> None:
-    """To the live configs, and to `__io__`, from which NeMo builds every interleaved chunk but the first."""
-    settings, saved = plan.settings, get(model, "__io__")
-    for_model = {name: settings[name] for name in fields.MODEL_SETTINGS}
-    if reduce_scatter_dgrads(settings["tp_comm_overlap_cfg"] or {}):
-        for_model["tp_comm_overlap_rs_dgrad"] = True
-    repairs = {name: False for name in REPAIRED if plan.companions.get(name) is False}
-    for_model |= repairs
-    for_optimizer = only(settings, fields.OPTIMIZER_SETTINGS)
-    for config, values in (
-        (parts.config, for_model),
-        (get(saved, "config"), for_model),
-        (parts.ddp, {name: settings[name] for name in fields.DDP_SETTINGS} | repairs),
-        (parts.optimizer, for_optimizer),
-        (get(get(saved, "optim"), "config"), for_optimizer),
-    ):
-        for name, value in values.items():
-            if hasattr(config, name):
-                setattr(config, name, value)
+def _repair_gradient_sync(plan: Plan, chunks: Any) -> None:
+    overlap = plan.overlap
+    if overlap.overlap_grad_reduce and overlap.defer_embedding_wgrad_compute:
+        gradient_sync.hold_deferred_bucket(chunks[-1])
+    if overlap.overlap_grad_reduce and overlap.align_param_gather:
+        gradient_sync.align_gradient_reduction(chunks)
+    if plan.layout.fsdp:
+        gradient_sync.average_fsdp_gradients(chunks[0])
+        gradient_sync.order_fsdp_reductions(chunks[0])
+
+
+def _keep_out_of_checkpoints(plan: Plan, model: Any) -> None:
+    """Removes this run's settings from NeMo's record of the model, once every chunk has been built from it."""
+    saved = saved_configs(model).config
+    names = set(_FOR_THIS_RUN_ONLY)
+    if plan.job.rehearsal:
+        names.update(_FOR_A_REHEARSAL_ONLY)
+    for name in names.intersection(explicit_arguments(saved)):
+        delattr(saved, name)

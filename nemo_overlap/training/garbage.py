@@ -7,9 +7,10 @@ from lightning.pytorch.callbacks import Callback
 
 
 class CollectTogether(Callback):
-    """Collects on the same step on all ranks. Left alone, each rank pauses at another time, and all wait for each.
+    """Collects garbage on the same step on all ranks.
 
-    NeMo's GarbageCollectionCallback turns the collector off when it is constructed, and never on again.
+    Left alone, each rank pauses at another time, and all wait for each. NeMo's GarbageCollectionCallback turns the
+    collector off when it is constructed, and never on again.
     """
 
     def __init__(self, every_steps: int = 100) -> None:

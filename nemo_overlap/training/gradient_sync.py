@@ -54,9 +54,10 @@ def average_fsdp_gradients(chunk: Any) -> None:
     averaging = copy.copy(buffers.ddp_config)
     averaging.average_in_collective = True
     gradients = [each for group in buffers.parameter_groups for each in (group.main_grad_buffer, group.hsdp_gbuf)]
-    if buffers.gradient_scaling_factor is not None:  # None: the loss is divided by the tokens later, and wants sums
-        for owner in (buffers, *filter(None, gradients)):
-            owner.ddp_config = averaging
+    if buffers.gradient_scaling_factor is None:  # the loss is divided by the tokens later, and wants sums
+        return
+    for owner in (buffers, *filter(None, gradients)):
+        owner.ddp_config = averaging
 
 
 def order_fsdp_reductions(chunk: Any) -> None:

@@ -6,25 +6,39 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import yaml
+from nemo.utils import AppState
 
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import node_name, probe
-from nemo_overlap.plan.data_overlap import NEMO_BUCKET_SIZE
-from nemo_overlap.plan.environment import CONNECTIONS
 from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
-from nemo_overlap.plan.hardware import CPU, Hardware, identify
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.keys import only
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.plan.request import Request
-from nemo_overlap.plan.resume import MATHEMATICS, resolve_resumed
-from nemo_overlap.training import context, fields, ranks
-from nemo_overlap.training.fields import Parts, get
-from nemo_overlap.training.recording import kept_by
+from nemo_overlap.plan.from_keys import describe
+from nemo_overlap.plan.keys import KEYS, MATHEMATICS
+from nemo_overlap.plan.records.hardware import CPU, Hardware, identify
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.setting import settings_of
+from nemo_overlap.plan.resume import resolve_resumed
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.variables import CONNECTIONS
+from nemo_overlap.recipes import RECIPES
+from nemo_overlap.training import context, ranks
+from nemo_overlap.training.access import get
+from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.fields import read_layout
+from nemo_overlap.training.observe import amend_job, read_global_batch_size, read_job
+from nemo_overlap.training.plan_changes import differences, with_planned_reasons
+from nemo_overlap.training.recipe_note import RecipeNote
+from nemo_overlap.training.recording import resume_state_of
 from nemo_overlap.training.userbuffers import te_version
 
 _NCCL_OPTIONS = ("min_ctas", "max_ctas", "cga_cluster_size", "net_name", "is_high_priority_stream")
@@ -35,56 +49,86 @@ _NCCL_GROUPS = (
 )
 
 
-def live_parts(trainer: Any, model: Any) -> Parts:
-    strategy = trainer.strategy
-    return Parts(
-        config=model.config,
-        data=get(trainer, "datamodule"),
-        trainer=trainer,
-        strategy=strategy,
-        ddp=get(strategy, "ddp_config"),
-        optimizer=get(get(model, "optim"), "config"),
-        precision=None,  # by now it has been copied into the configs
+class BeforeTheTrainer(NamedTuple):
+    """What the earlier stages hand the callback."""
+
+    note: RecipeNote
+    node: Node | None
+    plan: Plan | None  # the boot stage's, if it was booted for this recipe
+
+
+def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: BeforeTheTrainer) -> Plan:
+    """Amends the planned job with what is on the live configs, and resolves it again. Collective over all ranks."""
+    trainer, node = configs.trainer, before.node
+    applied = _applied_plan(before, request)
+    job = request.pins.laid_over(_live_job(configs, model, before.note, applied))
+    observed = _observed_pins(job, configs)
+    if applied:
+        observed = with_planned_reasons(observed, applied)
+    else:
+        observed |= observed.only(key for key in KEYS.values() if key in before.note.keys).because(SET_BY_USER)
+    request = request.with_fallbacks(before.note.keys | observed)
+    if node:
+        request = request.with_environment_of(node.task.request)
+    resume_state = resume_state_of(trainer)
+    if trainer.ckpt_path and not (resume_state or job.recipe):  # written under NeMo's callback, with its bucket size
+        stock_size = Pins().pin(OverlapSettings.bucket_size, nemo_quirks.BUCKET_SIZE, nemo_quirks.BUCKET_SIZE_WHY)
+        request = request.with_fallbacks(stock_size)
+
+    hardware, fabric = _inspect_hardware(node, job)
+    split = ranks.split_tp_group(ranks.gather((node_name(), fabric)), observed[Layout.tp])
+    plan = resolve_resumed(job, replace(hardware, split_tp_group=split), request, resume_state)
+    if applied:
+        plan = plan.with_findings(*differences(applied, plan))
+    return plan.with_findings(
+        *_late_environment(plan, request, booted=bool(node and node.in_time)),
+        *_nccl_file_findings(get(configs.strategy, "nccl_communicator_config_path")),
+        *_vocab_errors(configs),
     )
 
 
-def resolve_live(parts: Parts, model: Any, request: Request, ours: Mapping[str, Any]) -> Plan:
-    """`ours` holds the fields of Job that only a recipe of ours can supply. Collective over all ranks."""
-    trainer, node = parts.trainer, Node.of_this_process()
-    job = fields.read_job(parts, trainer.num_nodes, trainer.num_devices, adapters=bool(get(model, "model_transform")))
-    job = replace(job, launcher="torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else None, **ours)
-    layout = fields.read_layout(parts)
-    if node:
-        job = replace(job, run_dir=node.task.job.run_dir if node.task.job else None)
-        request = request.with_environment_of(node.task.request)
-    request = replace(request, layout=layout)
-
-    hardware, fabric = _look_at_node(node, job)
-    split = ranks.split_tp_group(ranks.gather((node_name(), fabric)), layout["tp"])
-    kept = kept_by(trainer)
-    if trainer.ckpt_path and not (kept or job.recipe):  # written under NeMo's callback, and so with its bucket size
-        request = replace(request, settings={"bucket_size": NEMO_BUCKET_SIZE} | request.settings)
-    plan = resolve_resumed(replace(job, pinned=MATHEMATICS), replace(hardware, split_tp_group=split), request, kept)
-
-    extra = [
-        *_late_environment(plan, request, booted=bool(node and node.in_time)),
-        *_nccl_file_findings(get(parts.strategy, "nccl_communicator_config_path")),
-        *_vocab_errors(parts),
-    ]
-    plan = replace(plan, findings=(*plan.findings, *extra))
-    if node and node.task.job and (booted := node.plan(node.task.job, node.task.request)).layout == plan.layout:
-        # The boot stage chose this layout, and knows why.
-        now = plan.sections()["layout"] | plan.companions
-        before = booted.sections()["layout"] | booted.companions
-        chosen = [name for name, value in before.items() if value in (None, now.get(name))]
-        others = {name: origin for name, origin in plan.origins.items() if name not in chosen}
-        reasons, origins = only(booted.reasons, chosen), only(booted.origins, chosen)
-        plan = replace(plan, reasons=plan.reasons | reasons, origins=others | origins)
-    return plan
+def _applied_plan(before: BeforeTheTrainer, request: Request) -> Plan | None:
+    """Returns the plan that the node wrote to the recipe, with the variables that its boot stage set."""
+    note, node, booted = before
+    if not (node and booted) or node.task.submitted:
+        return booted
+    # Under `exec`, the factory may have been given more keys than the boot stage.
+    job, asked = describe(RECIPES[note.name], note.keys | request.pins)
+    if job.rehearsal != booted.job.rehearsal:
+        return None
+    return replace(node.plan(job, asked.with_environment_of(node.task.request)), env=booted.env)
 
 
-def _look_at_node(node: Node | None, job: Job) -> tuple[Hardware, str | None]:
-    """The hardware, and the NVLink fabric that it has joined."""
+def _live_job(configs: NemoConfigs, model: Any, note: RecipeNote, applied: Plan | None) -> Job:
+    trainer, adapters = configs.trainer, bool(get(model, "model_transform"))
+    if applied:
+        job = amend_job(applied.job, configs, adapters)
+    elif note.name:
+        job = amend_job(describe(RECIPES[note.name], note.keys)[0], configs, adapters)
+    else:
+        job = read_job(configs, trainer.num_nodes, trainer.num_devices, adapters)
+    return replace(
+        job,
+        num_nodes=trainer.num_nodes,
+        gpus_per_node=trainer.num_devices,
+        global_batch_size=read_global_batch_size(configs, trainer.num_nodes * trainer.num_devices),
+        samples_per_gpu=None,
+        run_dir=job.run_dir or (str(AppState().log_dir) if job.saves else None),
+        launcher="torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else None,
+    )
+
+
+def _observed_pins(job: Job, configs: NemoConfigs) -> Pins:
+    """Pins all that it is too late to choose: the mathematics, the layout, and the settings of one of our recipes."""
+    pins = Pins.from_record(job, AS_IN_THE_RECIPE).only(MATHEMATICS) | read_layout(configs)
+    pins = pins.pin(RunOptions.token_dropping, bool(job.config.moe_pad_expert_input_to_capacity), AS_IN_THE_RECIPE)
+    if job.recipe:
+        pins |= Pins.from_record(job.config, AS_IN_THE_RECIPE).only(settings_of(RecipeSettings)).without_none()
+    return pins
+
+
+def _inspect_hardware(node: Node | None, job: Job) -> tuple[Hardware, str | None]:
+    """Returns the hardware with the libraries that are really there, and the NVLink fabric that it has joined."""
     apex = "fused_weight_gradient_mlp_cuda" in sys.modules or importlib.util.find_spec("fused_weight_gradient_mlp_cuda")
     known = replace(node.hardware if node else Hardware(CPU), apex=bool(apex))
     if job.rehearsal:
@@ -102,12 +146,12 @@ def _look_at_node(node: Node | None, job: Job) -> tuple[Hardware, str | None]:
 
 
 def _late_environment(plan: Plan, request: Request, booted: bool) -> Iterator[Finding]:
-    """The driver has read the connection count by now, so all that is left is to say so."""
+    """Reports a wrong connection count. The driver has read it by now, so it cannot be mended."""
     if (wanted := plan.env.get(CONNECTIONS)) is None:
         return
     at_start, now = _starting_environment().get(CONNECTIONS), os.environ.get(CONNECTIONS)
     if (now or "8") != wanted and (wanted != "8" or now == "1"):
-        problem = f"{CONNECTIONS} is {now or 'unset'}, but this job needs {wanted}. {plan.reasons[CONNECTIONS]}"
+        problem = f"{CONNECTIONS} is {now or 'unset'}, but this job needs {wanted}. {plan.whys[CONNECTIONS].reason}"
     elif now != at_start and not booted:
         problem = f"{CONNECTIONS}={now} was set inside Python, which has no effect once torch or NeMo is imported."
     else:
@@ -116,7 +160,8 @@ def _late_environment(plan: Plan, request: Request, booted: bool) -> Iterator[Fi
         "Submit with plugins=[nemo_overlap.PerfEnvPlugin()], start the command through `nemo-overlap exec`, "
         f"or export {CONNECTIONS}={wanted} in the shell."
     )
-    yield (error if request.strict else warning)("environment-too-late", f"{problem} {way_out}")
+    report = error if request.strict else warning
+    yield report("environment-too-late", f"{problem} {way_out}")
 
 
 def _starting_environment() -> Mapping[str, str]:
@@ -127,15 +172,15 @@ def _starting_environment() -> Mapping[str, str]:
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
-def _vocab_errors(parts: Parts) -> Iterator[Finding]:
-    rows, tokens = get(parts.config, "vocab_size"), get(get(parts.data, "tokenizer"), "vocab_size")
+def _vocab_errors(configs: NemoConfigs) -> Iterator[Finding]:
+    rows, tokens = get(configs.config, "vocab_size"), get(get(configs.data, "tokenizer"), "vocab_size")
     if isinstance(rows, int) and isinstance(tokens, int) and tokens > rows:
         message = f"The tokenizer has {tokens} tokens and the model {rows} embeddings. Raise model.config.vocab_size."
         yield error("tokenizer-too-large", message)
 
 
 def _nccl_file_findings(path: str | None) -> Iterator[Finding]:
-    """Megatron has parsed this file already, skipping what it does not know."""
+    """Reports the names in NeMo's communicator file that Megatron has silently skipped."""
     groups = yaml.safe_load(Path(path).read_text()) if path else None
     for group, options in (groups or {}).items():
         unknown: list[tuple[str, tuple[str, ...]]] = [(group, _NCCL_GROUPS)] if group not in _NCCL_GROUPS else []

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from nemo_overlap.training.fields import get
+from nemo_overlap.training.access import get
 
 _LOAD = "_set_main_param_and_optimizer_states"
 

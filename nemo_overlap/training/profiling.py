@@ -13,7 +13,7 @@ from nemo.utils import AppState, logging
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from nemo_overlap.plan.findings import JobError, error, warning
-from nemo_overlap.plan.values import expand_spans, spans
+from nemo_overlap.plan.parsing.values import expand_spans, spans
 from nemo_overlap.training.ranks import gather
 
 _DEFAULT_RANKS = 8  # a trace of a large model takes hundreds of MB for each rank
@@ -40,7 +40,7 @@ class Profile(Callback):
         self._first_step = 0
 
     def slows(self, step: int) -> bool:
-        """Recording slows a step, and in the next one every rank waits for those that are writing."""
+        """Returns whether profiling slows this step: it is recorded, or it waits for the last one's trace."""
         return step in self._steps or step - 1 in self._steps
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -62,8 +62,11 @@ class Profile(Callback):
         if self._folder is None or step not in self._steps:
             return
         if self._profiler is None:
-            device = [ProfilerActivity.CUDA] if torch.cuda.is_available() else []
-            self._profiler, self._first_step = profile(activities=[ProfilerActivity.CPU, *device]), step
+            activities = [ProfilerActivity.CPU]
+            if torch.cuda.is_available():
+                activities.append(ProfilerActivity.CUDA)
+            self._profiler = profile(activities=activities)
+            self._first_step = step
             self._profiler.start()
         self._marker = record_function(f"ProfilerStep#{step}")  # the name that trace viewers look for
         self._marker.__enter__()

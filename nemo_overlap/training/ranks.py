@@ -17,7 +17,7 @@ _ARRIVAL_TIMEOUT = timedelta(minutes=30)
 
 
 def gather(value: _T) -> list[_T]:
-    """Every rank's value, in the order of the ranks."""
+    """Returns every rank's value, in the order of the ranks."""
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
@@ -27,9 +27,9 @@ def gather(value: _T) -> list[_T]:
 
 def agree_before_groups(vote: Vote) -> None:
     """Compares plans while there is no process group yet: ranks with different layouts would hang creating them."""
-    if dist.is_initialized() or (meeting := _meeting()) is None:
+    if dist.is_initialized() or (rendezvous := _rendezvous()) is None:
         return
-    store, rank, world_size = meeting
+    store, rank, world_size = rendezvous
     store.set(str(rank), json.dumps(vote))
     if rank == 0:
         votes = {Vote(*json.loads(store.get(str(other)))) for other in range(world_size)}
@@ -39,7 +39,7 @@ def agree_before_groups(vote: Vote) -> None:
 
 
 @functools.cache  # rank 0's store is the server, and must outlive the others' reads
-def _meeting() -> tuple[Any, int, int] | None:
+def _rendezvous() -> tuple[Any, int, int] | None:
     launcher = next((kind() for kind in (TorchElasticEnvironment, SLURMEnvironment) if kind.detect()), None)
     if launcher is None or launcher.world_size() == 1:
         return None
@@ -59,7 +59,7 @@ def _meeting() -> tuple[Any, int, int] | None:
 
 
 def split_tp_group(places: list[tuple[str, str | None]], tp: int) -> str | None:
-    """Given each rank's node and NVLink fabric, the nodes of the first TP group that NVLink does not join."""
+    """Names the nodes of the first TP group that NVLink does not join, given each rank's node and NVLink fabric."""
     for first in range(0, len(places), tp):
         nodes, fabrics = map(set, zip(*places[first : first + tp], strict=True))
         if len(nodes) > 1 and (len(fabrics) > 1 or None in fabrics):

@@ -15,7 +15,7 @@ from nemo.utils import logging
 
 DEADLINE_VARIABLE = "NEMO_OVERLAP_DEADLINE"  # when the job's time is up, in seconds since the epoch
 MARKER_VARIABLE = "NEMO_OVERLAP_REQUEUE"  # the file whose presence makes the batch script requeue
-_OUT_OF_TIME, _TERMINATED = 1, 2
+_GO_ON, _OUT_OF_TIME, _TERMINATED = 0, 1, 2  # the largest of the ranks' causes counts
 _shielding = False
 
 
@@ -41,16 +41,17 @@ class SaveBeforeStop(Callback):
         self._step_started = time.time()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        deadline, now = os.environ.get(DEADLINE_VARIABLE, ""), time.time()
-        next_step_ends = now + (now - self._step_started)
-        late = deadline.isdecimal() and next_step_ends + self._lead_s > int(deadline)
-        cause = torch.tensor(_TERMINATED if self._terminated else int(late), device=torch.cuda.current_device())
-        dist.all_reduce(cause, dist.ReduceOp.MAX)  # all ranks must stop after the same step
-        if cause.item() and trainer.global_step != trainer.max_steps and trainer.checkpoint_callback:
-            self._save_and_stop(trainer, "its time is nearly up" if cause.item() == _OUT_OF_TIME else "it got SIGTERM")
+        agreed = torch.tensor(self._cause_to_stop(), device=torch.cuda.current_device())
+        dist.all_reduce(agreed, dist.ReduceOp.MAX)  # all ranks must stop after the same step
+        cause = agreed.item()
+        if cause != _GO_ON and trainer.global_step != trainer.max_steps and trainer.checkpoint_callback:
+            self._save_and_stop(trainer, "its time is nearly up" if cause == _OUT_OF_TIME else "it got SIGTERM")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        """If the last step is one that validates, NeMo takes it for saved, though a save by the clock is not."""
+        """Saves the last step if it has no checkpoint yet.
+
+        If that step is one that validates, NeMo takes it for saved, though a save by the clock is not.
+        """
         saver = trainer.checkpoint_callback
         if saver and self._step_started and saver._last_global_step_saved != trainer.global_step:
             saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
@@ -63,6 +64,15 @@ class SaveBeforeStop(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+
+    def _cause_to_stop(self) -> int:
+        if self._terminated:
+            return _TERMINATED
+        deadline, now = os.environ.get(DEADLINE_VARIABLE, ""), time.time()
+        next_step_ends = now + (now - self._step_started)
+        if deadline.isdecimal() and next_step_ends + self._lead_s > int(deadline):
+            return _OUT_OF_TIME
+        return _GO_ON
 
     def _save_and_stop(self, trainer: Any, why: str) -> None:
         logging.warning(f"nemo-overlap: saving and stopping after step {trainer.global_step}, because {why}.")
@@ -78,7 +88,10 @@ class SaveBeforeStop(Callback):
 
 
 def _shield_children(on: bool) -> None:
-    """SIGTERM reaches the data loader's workers and the checkpoint writers too, and the last step needs them."""
+    """Sets whether processes forked from now on obey SIGTERM only when their parent sends it.
+
+    SIGTERM reaches the data loader's workers and the checkpoint writers too, and the last step needs them.
+    """
     global _shielding
     _shielding = on
     _register_shield()

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 
 class Seeded(Callback):
-    """NeMo seeds every run with 1234, and has no argument for it."""
+    """Seeds every generator of a rank. NeMo seeds every run with 1234, and has no argument for it."""
 
     def __init__(self, seed: int, deterministic: bool = False) -> None:
         self._seed = seed

@@ -8,14 +8,17 @@ from nemo.lightning import io
 from nemo.lightning.base import NEMO_MODELS_CACHE
 
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.training.fields import get
+from nemo_overlap.training.access import get
 
 _PROBE_TEXT = "The same text must give the same tokens: 12 345.6, café, 你好\n\tend"
 _SHAPE = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups")
 
 
 class StartingPoint(Callback):
-    """NeMo would swap in the data's tokenizer, load embeddings of another shape, and forget the context length."""
+    """Refuses a checkpoint of another shape or tokenizer, and keeps its context length.
+
+    NeMo would swap in the data's tokenizer, load embeddings of another shape, and forget the context length.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -45,7 +48,8 @@ class StartingPoint(Callback):
 
 
 def _signature(tokenizer: Any) -> tuple[int, list[int] | None]:
-    return tokenizer.vocab_size, list(tokenizer.text_to_ids(_PROBE_TEXT)) if hasattr(tokenizer, "text_to_ids") else None
+    tokens = list(tokenizer.text_to_ids(_PROBE_TEXT)) if hasattr(tokenizer, "text_to_ids") else None
+    return tokenizer.vocab_size, tokens
 
 
 def _refuse(message: str) -> JobError:

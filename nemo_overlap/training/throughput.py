@@ -15,15 +15,16 @@ from nemo.utils import logging
 
 from nemo_overlap.plan.estimate.flops import model_flops_per_token, peak_tflops
 from nemo_overlap.plan.findings import warning
-from nemo_overlap.plan.hardware import CPU, GPUS, Gpu, identify
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.plan import Plan
-from nemo_overlap.training import fields, live_plan
+from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu, identify
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.run_files import OUTCOME_FILE
+from nemo_overlap.training.access import get
 from nemo_overlap.training.callback import CommOverlapCallback
+from nemo_overlap.training.configs import live_configs
+from nemo_overlap.training.observe import read_job
 from nemo_overlap.training.profiling import Profile, run_folder
 
-OUTCOME_FILE = "overlap_outcome.json"
-_ESTIMATED = ("step_s", "tokens_per_s_per_gpu", "mfu")
 _KEPT_STEPS = 1000
 
 
@@ -45,7 +46,7 @@ def rates(job: Job, gpu: Gpu, step_s: float, samples: float) -> dict[str, float]
     if job.ragged_batches:
         return known
     known["tokens_per_s_per_gpu"] = tokens = samples * job.seq_length / (step_s * job.gpus)
-    if job.model.plain and not job.adapters:
+    if job.model.is_standard_transformer and not job.adapters:
         known["tflops_per_gpu"] = tflops = tokens * model_flops_per_token(job.model, job.seq_length) / 1e12
         if peak := peak_tflops(job, gpu):
             known["mfu"] = tflops / peak
@@ -115,8 +116,10 @@ class Throughput(Callback):
             print(f"nemo-overlap: {_summary(outcome, self._estimate()) if outcome else too_short}", flush=True)
 
     def _estimate(self) -> dict[str, float]:
-        estimate = self._plan.estimate if self._plan else {}
-        return {name: estimate[name] for name in _ESTIMATED if estimate.get(name) is not None}
+        step = self._plan.predicted.step if self._plan else None
+        return (
+            {"step_s": step.step_s, "tokens_per_s_per_gpu": step.tokens_per_s_per_gpu, "mfu": step.mfu} if step else {}
+        )
 
     def _log_rates(self, trainer: Any) -> None:
         tally, self._unlogged = self._unlogged, _Tally()
@@ -125,7 +128,7 @@ class Throughput(Callback):
             _log(trainer, measured | {f"estimated_{name}": value for name, value in self._estimate().items()})
 
     def _compare_ranks(self, trainer: Any) -> dict[str, Any] | None:
-        """Collective; every rank has counted the same steps. Returns the outcome so far."""
+        """Returns the outcome so far. It is collective, and every rank has counted the same steps."""
         run, lately, self._uncompared = self._run, self._uncompared, _Tally()
         if not run.steps:
             return None
@@ -162,8 +165,8 @@ class Throughput(Callback):
 def _job_and_gpu(plan: Plan | None, trainer: Any, model: Any) -> tuple[Job, Gpu]:
     if plan:
         return plan.job, GPUS.get(plan.gpu) or replace(CPU, key=plan.gpu)  # a row that claims no peak
-    adapters = bool(fields.get(model, "model_transform"))
-    job = fields.read_job(live_plan.live_parts(trainer, model), trainer.num_nodes, trainer.num_devices, adapters)
+    adapters = bool(get(model, "model_transform"))
+    job = read_job(live_configs(trainer, model), trainer.num_nodes, trainer.num_devices, adapters)
     if trainer.strategy.root_device.type != "cuda":
         return job, CPU
     device = torch.cuda.get_device_properties(trainer.strategy.root_device)
@@ -171,7 +174,7 @@ def _job_and_gpu(plan: Plan | None, trainer: Any, model: Any) -> tuple[Job, Gpu]
 
 
 def _hyperparameters(plan: Plan) -> dict[str, Any]:
-    """Flat, and only scalars, which every logger takes."""
+    """Flattens the plan to scalars, which every logger takes."""
     values = {f"{section}/{name}": value for section, rows in plan.sections().items() for name, value in rows.items()}
     values |= {"recipe": plan.job.recipe, "gpu": plan.gpu, "fingerprint": plan.fingerprint}
     return {

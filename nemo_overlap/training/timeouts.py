@@ -11,11 +11,14 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import Callback
 
-from nemo_overlap.plan.environment import DUMP_FILE
+from nemo_overlap.plan.rules.variables import DUMP_FILE
 
 
 class Timeouts(Callback):
-    """`startup_s` holds until the first step has ended, and during a save or validation; `step_s` holds otherwise."""
+    """Sets the timeout of every process group.
+
+    `startup_s` holds until the first step has ended, and during a save or validation; `step_s` holds otherwise.
+    """
 
     def __init__(self, startup_s: int, step_s: int | None = None) -> None:
         self._startup_s = startup_s
@@ -51,8 +54,9 @@ class Timeouts(Callback):
         self._relax()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """NCCL's watchdog dumps by itself when it times out. gloo raises instead, and has to be asked."""
-        prefix, dump = os.environ.get(DUMP_FILE), getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+        """Writes gloo's flight record. NCCL's watchdog writes its own when it times out, but gloo only raises."""
+        prefix = os.environ.get(DUMP_FILE)
+        dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
         if prefix and dump and dist.is_initialized() and dist.get_backend() == "gloo":
             with contextlib.suppress(OSError):
                 Path(f"{prefix}{dist.get_rank()}").write_bytes(_with_groups(dump()))
@@ -68,7 +72,7 @@ class Timeouts(Callback):
 
 
 def _with_groups(dump: bytes) -> bytes:
-    """gloo does not record who is in each group, and torch's analyser fails without that."""
+    """Returns the dump with each group's members. gloo leaves them out, and torch's analyser needs them."""
     groups = {
         group.group_name: dict(
             name=group.group_name, desc=group.group_desc, ranks=str(dist.get_process_group_ranks(group))

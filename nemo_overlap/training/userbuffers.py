@@ -1,6 +1,7 @@
 """Transformer Engine's userbuffers, which exist once in a process."""
 
 import atexit
+import ctypes
 import importlib
 import inspect
 import os
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.plan import Plan
+from nemo_overlap.plan.records.plan import Plan
 
 _live: dict[str, Any] | None = None  # the arguments of the buffers that exist
 
@@ -21,7 +22,7 @@ def _te_base() -> Any:
 
 
 def te_version() -> tuple[int, int] | None:
-    """None where Transformer Engine cannot be used."""
+    """Returns Transformer Engine's version, or None where it cannot be used."""
     try:
         _te_base()
     except (ImportError, OSError, RuntimeError):  # the last two: installed without its CUDA parts
@@ -65,6 +66,8 @@ def release() -> None:
 def abandon() -> None:
     """Leaves the buffers to the driver. After a failure, freeing them would wait for a collective that never ends."""
     atexit.unregister(release)
+    if _live is not None:  # a reference that nobody returns, or Python would free them as it ends
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_te_base()._ub_communicators))
 
 
 def _arguments(plan: Plan, dtype: torch.dtype, base: Any) -> dict[str, Any]:
@@ -73,13 +76,13 @@ def _arguments(plan: Plan, dtype: torch.dtype, base: Any) -> dict[str, Any]:
         "shape": [plan.layout.tokens_per_micro_batch(job), job.model.hidden],
         "tp_size": plan.layout.tp,
         "dtype": dtype,
-        "ub_cfgs": plan.settings["tp_comm_overlap_cfg"],
-        "bootstrap_backend": plan.settings["tp_comm_bootstrap_backend"],
+        "ub_cfgs": plan.overlap.tp_comm_overlap_cfg,
+        "bootstrap_backend": plan.overlap.tp_comm_bootstrap_backend,
     }
     if "quantization_modes" not in inspect.signature(base.initialize_ub).parameters:  # before TE 2.8
         return arguments | {"use_fp8": job.fp8}
     mode = base.UserBufferQuantizationMode
     modes = [mode.FP8] if job.fp8 else []
-    if not job.fp8 or job.knobs.first_last_layers_bf16:
+    if not job.fp8 or job.config.first_last_layers_bf16:
         modes.append(mode.NONE)
     return arguments | {"quantization_modes": modes}

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from nemo_overlap.cli.main import main
-from nemo_overlap.plan.keys import SETTING_KEYS
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.setting import values_by_name
 from tests.support.commands import command
 
 pytestmark = pytest.mark.quick
@@ -38,7 +39,7 @@ def test_explain_as_json(call):
             seq_length=8192,
         ).items()
     )
-    assert list(plan["settings"]) == list(SETTING_KEYS)
+    assert list(plan["settings"]) == list(values_by_name(OverlapSettings()))
     assert plan["reasons"].keys() >= {*plan["settings"], *plan["env"], *plan["layout"]}
     assert all(plan["estimate"][name] > 0 for name in ("tokens_per_s_per_gpu", "step_s", "mfu", "peak_memory_gib"))
     assert plan["context_parallel"].keys() >= {"ulysses", "ring", "window", "kv", "dkv"}

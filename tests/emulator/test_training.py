@@ -9,12 +9,15 @@ import pytest
 from nemo.collections.llm.gpt.model.base import default_layer_spec
 
 from nemo_overlap import JobError, recipes
-from nemo_overlap.plan import job_rules
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.search import layout_choice
 from nemo_overlap.recipes import gpt3_175b_perf, llama3_8b_perf, llama3_70b_perf, nemotron3_8b_perf
 from nemo_overlap.training import gradient_sync, optimizer_state
 from tests.support.commands import ROOT, command
 from tests.support.emulated import in_own_process
 from tests.support.training import NO_OVERLAP, adding, train
+
+pytestmark = pytest.mark.ranks
 
 MAIN_JOB = dict(tp=2, num_gpus_per_node=8)
 ALL_OFF = dict(NO_OVERLAP, tp_comm_overlap=False)
@@ -84,16 +87,14 @@ def test_without_our_correction_the_precision_aware_optimizer_cannot_resume(tmp_
 def test_the_nemo_command_trains_the_main_job_on_real_text(tmp_path):
     example = runpy.run_path(str(ROOT / "examples/rehearse_on_text.py"))
     example["tokenise"](ROOT / "docs/overlap.md", tmp_path / "text")
-    data = (
-        f"data_path={tmp_path}/text, tokenizer={example['TOKENIZER']}, max_steps=8, global_batch_size=8, seq_length=16"
-    )
-    factory = f"llama3_70b_perf(rehearse=True, emulate=True, tp=2, num_gpus_per_node=8, {data})"
+    data = f"data_path={tmp_path}/text, tokenizer={example['TOKENIZER']}, global_batch_size=8, seq_length=16"
+    factory = f"llama3_70b_perf(rehearse=True, emulate=True, tp=2, num_gpus_per_node=8, max_steps=16, {data})"
     done = command("nemo", "llm", "pretrain", "--factory", factory, "-y", cwd=tmp_path)
     said = done.stdout + done.stderr
     assert done.returncode == 0, said
     losses = [float(loss) for loss in re.findall(r"loss: (\d+\.\d{4})\b", said)]
-    assert len(losses) == 8
-    assert losses[-1] < losses[0] - 1
+    assert len(losses) == 16
+    assert losses[-1] < losses[0] - 2
     shown = (*USERBUFFERS, *DP, *PP, DRAINS, "fusion_impl=native", "use_precision_aware_optimizer=True")
     assert [text for text in shown if text not in said] == []
     assert set(re.findall(r"(\w+)=\S+  # \(user\)", said)) == {"tp"}  # and none of the recipe's own settings
@@ -159,7 +160,7 @@ def test_fsdp_learns_from_the_meta_device_and_ends(factory):
 
 
 def allow_fsdp_to_save(recipe):
-    job_rules.why_not_fsdp = lambda job: None
+    nemo_quirks.why_not_fsdp = layout_choice.why_not_fsdp = lambda job: None
 
 
 def allow_it_and_kill(recipe):

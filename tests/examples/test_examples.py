@@ -20,6 +20,8 @@ from tests.support.commands import ROOT
 from tests.support.live import SmallGPT
 from tests.support.training import run_recipe, submitted, train
 
+pytestmark = pytest.mark.ranks
+
 TOKENIZER = "openai-community/gpt2"
 
 

@@ -10,7 +10,7 @@ from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommO
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import CommOverlapCallback, JobError, check, with_overlap
-from nemo_overlap.graph.parts import callbacks_of
+from nemo_overlap.graph.pieces import callbacks_of
 from nemo_overlap.recipes import llama3_70b_perf
 from tests.support.plans import codes, message
 from tests.support.training import train
@@ -118,6 +118,7 @@ def test_fine_tuning_overlaps_tp_only_with_batches_of_one_length(packed, padded)
     assert (plan.ok, plan.settings["tp_comm_overlap"]) == (True, padded)
 
 
+@pytest.mark.ranks
 def test_an_adopted_recipe_trains_with_overlap():
     def as_if_it_were_stock(recipe):
         others = [
@@ -142,3 +143,12 @@ def test_what_is_no_job_is_refused():
     recipe.trainer.strategy.context_parallel_size = 0
     with pytest.raises(JobError, match="cp=0"):
         check(recipe)
+
+
+def test_fine_tuning_with_cp_needs_a_loss_for_each_token():
+    recipe = llm.llama3_8b.finetune_recipe(peft_scheme=None)
+    recipe.trainer.strategy.context_parallel_size = 2
+    recipe.model.config.calculate_per_token_loss = False
+    assert "cp-fine-tuning" in codes(check(recipe, gpu="h100"), "error")
+    recipe.model.config.calculate_per_token_loss = True
+    assert "cp-fine-tuning" not in codes(check(recipe, gpu="h100"))

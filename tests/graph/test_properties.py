@@ -1,7 +1,6 @@
 """The rules, held against Megatron itself."""
 
 import json
-from dataclasses import asdict
 
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -11,10 +10,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 from nemo_overlap import JobError
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.keys import KEYS, LAYOUT_KEYS, SETTING_KEYS, only
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.training.fields import MODEL_SETTINGS, STRATEGY_FIELDS
+from nemo_overlap.plan.keys import KEYS
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.search.capacity import layout_keys
+from nemo_overlap.recipes import RECIPES
 from tests.support.plans import plan_of
 
 seeded = settings(
@@ -33,10 +32,19 @@ jobs = st.fixed_dictionaries(
 
 def megatrons_config(plan):
     model, layout = plan.job.model, plan.layout
-    sizes = {field: getattr(layout, key) for key, field in STRATEGY_FIELDS.items()}
+    settings = ("tp_comm_overlap", "tp_comm_bootstrap_backend", "overlap_p2p_comm", "batch_p2p_comm")
+    settings += ("defer_embedding_wgrad_compute", "wgrad_deferral_limit")
     return TransformerConfig(
-        **sizes | {STRATEGY_FIELDS["vp"]: layout.vp if layout.vp > 1 else None},
-        **{name: plan.settings[name] for name in MODEL_SETTINGS if name != "tp_comm_overlap_cfg"},
+        **{name: plan.settings[name] for name in settings},
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vp if layout.vp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        sequence_parallel=layout.sequence_parallel,
+        account_for_embedding_in_pipeline_split=layout.embedding_as_layer,
+        account_for_loss_in_pipeline_split=layout.loss_as_layer,
         num_layers=model.layers,
         hidden_size=model.hidden,
         num_attention_heads=model.heads,
@@ -73,7 +81,7 @@ def test_what_we_accept_megatron_accepts_and_resolving_again_changes_nothing():
         assert dense.world_size == experts.world_size == layout.gpus
         assert dense.get_ranks("pp") == experts.get_ranks("pp")
 
-        again = plan_of(**keys | only(asdict(layout), LAYOUT_KEYS) | only(plan.settings, SETTING_KEYS))
+        again = plan_of(**keys | layout_keys(layout).by_name | plan.settings)
         assert (again.ok, again.layout, again.settings, again.env) == (True, layout, plan.settings, plan.env)
 
     holds()

@@ -1,6 +1,5 @@
 """Our factories, against NeMo's and Megatron's own classes."""
 
-import copy
 import sys
 from dataclasses import replace
 
@@ -10,52 +9,26 @@ import pytest
 import yaml
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from nemo.collections import llm
-from nemo.collections.llm.api import _validate_config
 from nemo.lightning import io
 from nemo_run.cli.cli_parser import parse_cli_args
 from nemo_run.core.serialization.yaml import YamlSerializer
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import CommOverlapCallback, JobError, check, recipes
-from nemo_overlap.graph.parts import parts_of
-from nemo_overlap.node.probe import Probe
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf, llama31_8b_perf, mixtral_8x7b_perf
+from nemo_overlap.graph.pieces import configs_of
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.recipes import RECIPES, llama3_8b_perf, llama3_70b_perf, llama31_8b_perf, mixtral_8x7b_perf
 from nemo_overlap.training import fields
+from nemo_overlap.training.configs import live_configs
+from nemo_overlap.training.observe import read_job
 from tests.support import te
-from tests.support.driver import ANSWERS
-from tests.support.live import be_on
+from tests.support.live import be_on, connected, landing_on
 from tests.support.plans import codes, plan_of
-from tests.support.training import on_node
 
 
 def sizes(recipe):
-    return [getattr(recipe.trainer.strategy, fields.STRATEGY_FIELDS[key]) for key in ("tp", "pp", "cp", "vp")]
-
-
-def landing_on(gpu, recipe, monkeypatch, nodes=8):
-    major, minor, memory, name = ANSWERS[gpu]
-    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: Probe(name, (major, minor), memory, 8))
-    return on_node(recipe, monkeypatch, run.SlurmExecutor(account="a", nodes=nodes, ntasks_per_node=8))
-
-
-def buildable_on_cpu(recipe):
-    """Without the two settings whose constructors look for Transformer Engine's kernels."""
-    recipe = copy.deepcopy(recipe)
-    recipe.model.config.apply_rope_fusion = recipe.optim.config.use_precision_aware_optimizer = False
-    fdl.assign(recipe.trainer, accelerator="cpu", logger=False)
-    return recipe
-
-
-def connected(recipe):
-    built = fdl.build(buildable_on_cpu(recipe)).keywords
-    model, trainer = built["model"], built["trainer"]
-    _validate_config(model, built["data"], trainer)
-    built["optim"].connect(model)
-    trainer.strategy.connect(model)  # validates the model's config a second time, with the layout in it
-    trainer.datamodule = built["data"]
-    return trainer, model
+    names = ("tensor_model", "pipeline_model", "context", "virtual_pipeline_model")
+    return [getattr(recipe.trainer.strategy, f"{name}_parallel_size") for name in names]
 
 
 @pytest.mark.parametrize("name", recipes.__all__)
@@ -66,7 +39,7 @@ def test_a_recipe_is_a_plain_partial_of_nemos_own_model(name):
     assert ZlibJSONSerializer().deserialize(ZlibJSONSerializer().serialize(recipe)) == recipe
     assert yaml.safe_load(YamlSerializer().serialize(recipe))["model"]["config"]["vocab_size"] == ours.model.vocab
 
-    nemos = fields.read_job(parts_of(recipe), 1, 1, adapters=False).model
+    nemos = read_job(configs_of(recipe), 1, 1, adapters=False).model
     assert replace(nemos, ends_count_as_layers=ours.model.ends_count_as_layers) == ours.model
     assert recipe.model.config.attention_dropout == recipe.model.config.hidden_dropout == ours.dropout
     assert check(recipe, gpu="h100").to_dict() == plan_of(name.removesuffix("_perf")).to_dict()
@@ -90,8 +63,8 @@ def test_every_variant_meets_its_preconditions(name, monkeypatch):
             trainer, model = connected(recipe)
         strategy, config, ddp, layout = trainer.strategy, model.config, trainer.strategy.ddp_config, plan.layout
 
-        live = fields.Parts(config, trainer.datamodule, trainer, strategy, ddp, model.optim.config, None)
-        assert fields.read_layout(live) | {"gpus": gpus} == vars(layout), keys
+        live = live_configs(trainer, model)
+        assert fields.read_layout(live).by_name | {"gpus": gpus} == vars(layout), keys
         stages = [(chunk if layout.vp > 1 else None, rank) for chunk in range(layout.vp) for rank in range(layout.pp)]
         assert sum(get_num_layers_to_build(config, *stage) for stage in stages) == config.num_layers
         assert (config.fp8 is not None, ddp.grad_reduce_in_fp32) == (precision != "bf16", False)

@@ -3,16 +3,16 @@
 import pytest
 
 from nemo_overlap.node import boot
-from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
+from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
 from nemo_overlap.node.probe import Probe
-from nemo_overlap.node.run_record import FILE_NAME, write_record
+from nemo_overlap.node.run_record import write_record
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.blend import read_blend
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.plan.request import Request
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.run_files import RECORD_FILE
 from tests.support.driver import ANSWERS
-from tests.support.plans import message, plan_of
+from tests.support.plans import job_and_request, message, plan_of
 
 pytestmark = pytest.mark.quick
 
@@ -32,8 +32,8 @@ def run(tmp_path, monkeypatch):
         def resumes(self, gpu, **keys):
             major, minor, memory, name = ANSWERS[gpu]
             monkeypatch.setattr(boot, "probe", lambda: Probe(name, (major, minor), memory, 8))
-            task = Task(*describe(RECIPES["llama3_70b_perf"], {"dir": str(tmp_path), "save_every": 10} | keys))
-            return boot.look_around(task).plan(task.job, task.request)
+            task = Task(*job_and_request(dir=str(tmp_path), save_every=10, **keys))
+            return boot.inspect_node(task).booted_plan()
 
     return Run()
 
@@ -59,11 +59,20 @@ def test_the_user_may_change_the_mathematics_but_not_the_state(run):
     assert "overlap_grad_reduce=False" in message(run.resumes("h100", overlap_grad_reduce=False), "cannot-resume")
 
 
+def test_uneven_stages_are_kept(run):
+    ends = dict(first_stage_layers=17, last_stage_layers=17)
+    run.began("h100", tp=8, pp=4, vp=1, cp=1, config=ends)
+    after = run.resumes("h100")
+    assert after.ok
+    assert after.to_dict()["layout"].items() >= ends.items()
+    assert after.origins["first_stage_layers"] == "record"
+
+
 def test_where_it_cannot_fit_it_stops_and_touches_nothing(run):
     run.began("b200", tp=1, pp=4, cp=1)
-    before = (run.folder / FILE_NAME).read_bytes()
+    before = (run.folder / RECORD_FILE).read_bytes()
     assert "must keep its layout" in message(run.resumes("h100"), "cannot-resume")
-    assert (run.folder / FILE_NAME).read_bytes() == before
+    assert (run.folder / RECORD_FILE).read_bytes() == before
 
 
 def test_a_run_without_a_whole_checkpoint_is_free(run):
@@ -84,7 +93,7 @@ def test_a_run_without_a_whole_checkpoint_is_free(run):
 )
 def test_a_record_that_cannot_be_trusted(run, damage, said):
     run.began("h100")
-    (run.folder / FILE_NAME).write_text(damage((run.folder / FILE_NAME).read_text()))
+    (run.folder / RECORD_FILE).write_text(damage((run.folder / RECORD_FILE).read_text()))
     with pytest.raises(JobError, match=said):
         run.resumes("h100")
 
@@ -102,6 +111,15 @@ def test_another_version_on_the_node_is_pointed_out(monkeypatch, capsys):
     monkeypatch.setenv(JOB_VARIABLE, Submission((Task(None, Request()),), version="0.0.1").encode())
     boot.submitted_task([])
     assert "checked by nemo-overlap 0.0.1" in capsys.readouterr().err
+
+
+def test_a_command_of_a_group_finds_its_own_task_or_fails(monkeypatch):
+    tasks = tuple(Task(*job_and_request(tp=tp)) for tp in (2, 4))
+    monkeypatch.setenv(JOB_VARIABLE, Submission(tasks).encode())
+    assert boot.submitted_task(["python", "/nemo_run/configs/train-1_fn_or_script"]).digest == tasks[1].digest
+    for command in (["python", "train.py"], ["python", "train-2_fn_or_script"]):
+        with pytest.raises(JobError, match="which of the group's 2 tasks"):
+            boot.submitted_task(command)
 
 
 def test_blends(tmp_path):

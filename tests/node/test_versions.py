@@ -10,11 +10,12 @@ import sys
 import pynvml
 import pytest
 
-from nemo_overlap.node.handoff import JOB_VARIABLE, Submission, Task
+from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
+from nemo_overlap.node.task import Task
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.plan.request import Request
-from nemo_overlap.recipes import llama3_70b_perf
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.recipes import RECIPES, llama3_70b_perf
 from nemo_overlap.sources import find_source
 from tests.support.commands import ROOT
 
@@ -31,7 +32,7 @@ FILES = (
     "megatron/core/transformer/transformer_config.py",
     "nemo_run/core/runners/fdl_runner.py",
 )
-JOB = describe(RECIPES[llama3_70b_perf.__name__], {"rehearse": True})
+JOB = describe(RECIPES[llama3_70b_perf.__name__], user_pins({"rehearse": True}))
 # As setuptools writes one: the packages are on no path.
 EDITABLE_FINDER = """
 import sys

@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import published
+from benchmarks.published import usual_overlaps
 from nemo_overlap.plan.estimate.bucket import choose_bucket_size
-from nemo_overlap.plan.estimate.overlaps import usual_overlaps
 from nemo_overlap.plan.estimate.step_time import estimate_step
-from nemo_overlap.plan.hardware import CPU, GPUS, identify
-from nemo_overlap.plan.job import Job, Model
-from nemo_overlap.plan.layout import make_layout
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.records.hardware import CPU, GPUS, identify
+from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.recipes import RECIPES
+from tests.support.plans import layout_of
 
 pytestmark = pytest.mark.quick
 
@@ -18,7 +18,7 @@ LLAMA = Job(RECIPES["llama3_8b_perf"].model, 2, 8, 1024, 8192)
 
 
 def bucket(job=LLAMA, gpu=H100, **values):
-    return choose_bucket_size(job, gpu, make_layout(job, values))
+    return choose_bucket_size(job, gpu, layout_of(job, values))
 
 
 def test_a_power_of_two_of_a_usual_size_for_every_recommended_layout():
@@ -40,7 +40,7 @@ def test_a_large_ring_still_leaves_several_buckets():
 
 @pytest.mark.parametrize("factor", [1 / 64, 64])
 def test_a_much_smaller_or_larger_bucket_exposes_more(factor):
-    layout = make_layout(LLAMA, {})
+    layout = layout_of(LLAMA, {})
 
     def exposed(size):
         overlaps = replace(usual_overlaps(LLAMA, H100, layout), bucket_size=int(size))

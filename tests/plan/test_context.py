@@ -5,15 +5,13 @@ from itertools import product
 
 import pytest
 
-from benchmarks.published import published_runs, recommended_layouts
-from nemo_overlap.plan.context import Context, decide_context
+from benchmarks.published import published_runs, recommended_layouts, usual_overlaps
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits
-from nemo_overlap.plan.estimate.overlaps import usual_overlaps
-from nemo_overlap.plan.hardware import GPUS, Hardware
-from nemo_overlap.plan.ledger import Ledger
-from nemo_overlap.plan.request import Request
-from nemo_overlap.plan.search import search
-from tests.support.plans import codes, message, plan_of
+from nemo_overlap.plan.records.hardware import GPUS, Hardware
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.rules.context_parallel import ContextParallelPlan, decide_context
+from nemo_overlap.plan.rules.decisions import Decisions
+from tests.support.plans import codes, message, plan_of, ranked
 
 pytestmark = pytest.mark.quick
 
@@ -67,7 +65,7 @@ def test_double_ring_inside_a_hybrid(algorithm):
 
 @pytest.mark.parametrize(("ulysses", "window", "windows"), list(product((1, 3), (2, 3, 4), (2, 3, 6))))
 def test_each_kind_of_group_holds_every_position_once(ulysses, window, windows):
-    context = Context(ulysses * window * windows, ulysses, window)
+    context = ContextParallelPlan(ulysses * window * windows, ulysses, window)
     for kind in (context.rings(), context.windows(), context.kv_paths(), context.dkv_paths()):
         assert sorted(position for group in kind for position in group) == list(range(context.size))
 
@@ -90,12 +88,12 @@ def test_auto_leaves_a_ring_that_the_network_holds_up():
 
 @pytest.mark.parametrize("other", [dict(request={"mode": "callback"}), dict(job={"ragged_batches": True})])
 def test_auto_stays_a_ring_in_place_of_nemos_callback_and_for_fine_tuning(other):
-    assert long_plan(cp=32, **other).context == Context(32)
+    assert long_plan(cp=32, **other).context == ContextParallelPlan(32)
 
 
 def test_auto_keeps_the_ring_of_every_published_run():
     cases = [case for case in recommended_layouts() + published_runs() if case.layout.cp > 1]
-    chosen = [decide_context(case.job, Hardware(case.gpu), case.layout, Ledger(Request())) for case in cases]
+    chosen = [decide_context(case.job, Hardware(case.gpu), case.layout, Decisions(Request())) for case in cases]
     assert {context.algorithm for context in chosen} == {"ring"}
 
 
@@ -104,11 +102,11 @@ def test_auto_takes_no_hybrid_that_would_overfill_the_gpu():
     ring = estimate_memory(plan.job, GPUS["h100"], plan.layout, usual_overlaps(plan.job, GPUS["h100"], plan.layout))
     just_enough = replace(GPUS["h100"], memory_gib=ring.with_head_room_gib + 0.01)
     assert plan.context.hierarchical
-    assert decide_context(plan.job, Hardware(just_enough), plan.layout, Ledger(Request())) == Context(32)
+    assert decide_context(plan.job, Hardware(just_enough), plan.layout, Decisions(Request())) == ContextParallelPlan(32)
 
 
 def test_auto_takes_ulysses_for_a_sliding_window():
-    assert long_plan(cp=2, knobs={"window_size": [4096, 0]}).context.algorithm == "ulysses"
+    assert long_plan(cp=2, config={"window_size": [4096, 0]}).context.algorithm == "ulysses"
 
 
 def test_windows_follow_the_nodes_and_spare_the_network():
@@ -127,7 +125,7 @@ def test_our_attention_runs_where_te_cannot_and_the_plan_says_so(keys):
     plan = long_plan(**keys)
     assert plan.ok
     assert plan.context.own_attention
-    assert plan.context.twin_groups == ("cp_send_recv_overlap" in keys)
+    assert plan.context.send_recv_groups == ("cp_send_recv_overlap" in keys)
     assert "never on a GPU" in message(plan, "cp-own-attention")
 
 
@@ -145,10 +143,10 @@ def test_our_attention_runs_where_te_cannot_and_the_plan_says_so(keys):
         (dict(cp_algorithm="ulysses", cp_window=2), "cp-window", "turned off", "ulysses"),
         (dict(cp_algorithm="ulysses", cp_send_recv_overlap=True), "cp-twin-groups", "no ring", "ulysses"),
         (dict(cp_algorithm="hybrid", cp=1, tp=8), "cp-unused", "cp_algorithm=hybrid", "ring"),
-        (dict(ulysses=1, cp_window=2, knobs={"attention_dropout": 0.1}), "cp-attention", "is 0.1", "ring"),
+        (dict(ulysses=1, cp_window=2, config={"attention_dropout": 0.1}), "cp-attention", "is 0.1", "ring"),
         (dict(ulysses=2, cp_send_recv_overlap=True, cuda_graphs=True), "cp-attention", "cuda_graphs=false", "hybrid"),
-        (dict(cp_algorithm="ring", knobs={"cp_comm_type": "a2a"}), "cp-comm-type", "gives way", "ring"),
-        (dict(knobs={"cp_comm_type": "all_gather"}, **NO_TE), "cp-comm-type", "becomes a ring", "ring"),
+        (dict(cp_algorithm="ring", config={"cp_comm_type": "a2a"}), "cp-comm-type", "gives way", "ring"),
+        (dict(config={"cp_comm_type": "all_gather"}, **NO_TE), "cp-comm-type", "becomes a ring", "ring"),
     ],
 )
 def test_what_cannot_run_is_corrected_or_with_strict_refused(keys, code, shown, algorithm):
@@ -162,19 +160,19 @@ def test_what_cannot_run_is_corrected_or_with_strict_refused(keys, code, shown, 
 @pytest.mark.parametrize(
     ("keys", "code", "shown"),
     [
-        (dict(knobs={"cp_comm_type": "a2a+p2p"}), "cp-hierarchy-missing", "local shard"),
-        (dict(knobs={"cp_comm_type": "a2a+p2p", SIZES: [2, 2]}), "cp-hierarchy-missing", "[2, 4]"),
-        (dict(knobs={"cp_comm_type": "a2a+p2p", SIZES: [0]}), "cp-hierarchy-missing", "[2, 4]"),
+        (dict(config={"cp_comm_type": "a2a+p2p"}), "cp-hierarchy-missing", "local shard"),
+        (dict(config={"cp_comm_type": "a2a+p2p", SIZES: [2, 2]}), "cp-hierarchy-missing", "[2, 4]"),
+        (dict(config={"cp_comm_type": "a2a+p2p", SIZES: [0]}), "cp-hierarchy-missing", "[2, 4]"),
         (
-            dict(knobs={"cp_comm_type": "a2a+p2p", SIZES: [2, 4]}, request={"mode": "stock"}),
+            dict(config={"cp_comm_type": "a2a+p2p", SIZES: [2, 4]}, request={"mode": "stock"}),
             "cp-hierarchy-missing",
             "with_overlap",
         ),
         (dict(request={"mode": "stock"}, **NO_TE), "cp-needs-te", "cp=1"),
-        (dict(knobs={"attention_dropout": 0.1}, **NO_TE), "cp-attention", "Set that to 0"),
-        (dict(knobs={"window_size": [128, 0]}, **NO_TE), "cp-attention", "window_size"),
+        (dict(config={"attention_dropout": 0.1}, **NO_TE), "cp-attention", "Set that to 0"),
+        (dict(config={"window_size": [128, 0]}, **NO_TE), "cp-attention", "window_size"),
         (dict(job={"precision": "fp32"}, **NO_TE), "cp-attention", "bf16"),
-        (dict(knobs={"attention_backend": "local"}), "cp-attention", "attention_backend=local"),
+        (dict(config={"attention_backend": "local"}), "cp-attention", "attention_backend=local"),
     ],
 )
 def test_what_would_train_wrongly_is_refused(keys, code, shown):
@@ -186,7 +184,7 @@ def test_what_would_train_wrongly_is_refused(keys, code, shown):
 @pytest.mark.parametrize("mode", ["tuned", "callback"])
 @pytest.mark.parametrize(("kind", "sizes"), [("p2p", None), ("all_gather", None), ("a2a", None), ("a2a+p2p", [4, 2])])
 def test_the_models_own_config_is_followed(mode, kind, sizes):
-    plan = long_plan(knobs={"cp_comm_type": kind, SIZES: sizes}, request={"mode": mode})
+    plan = long_plan(config={"cp_comm_type": kind, SIZES: sizes}, request={"mode": mode})
     assert not codes(plan)
     assert plan.context.comm_type == kind
     assert sizes in (None, [plan.context.ulysses, plan.context.ring])
@@ -223,16 +221,16 @@ def test_long_sequences_get_a_plan_that_fits(name, gpu, seq_length):
 
 def test_the_search_offers_only_layouts_that_can_run_the_algorithm():
     job, gpu = plan_of("llama31_70b", seq_length=32768).job, GPUS["h100"]
-    assert any(layout.cp < 4 for layout in search(job, gpu, {}))
-    assert min(layout.cp for layout in search(job, gpu, {}, context_keys={"cp_algorithm": "double_ring"})) == 4
-    for layout in search(job, gpu, {}, 5, {"cp_algorithm": "ulysses"}):
+    assert any(layout.cp < 4 for layout in ranked(job, gpu, {}))
+    assert min(layout.cp for layout in ranked(job, gpu, {"cp_algorithm": "double_ring"})) == 4
+    for layout in ranked(job, gpu, {"cp_algorithm": "ulysses"}, 5):
         assert layout.cp > 1
         assert 8 % (layout.tp * layout.cp) == 0
     # Where none can, the resolver is left to say why.
-    assert search(job, gpu, {"tp": 8}, 1, {"cp_algorithm": "ulysses"}) == search(job, gpu, {"tp": 8}, 1)
+    assert ranked(job, gpu, {"tp": 8, "cp_algorithm": "ulysses"}, 1) == ranked(job, gpu, {"tp": 8}, 1)
 
 
 def test_at_a_pinned_cp_the_search_leaves_room_for_a_hybrid():
     plan = plan_of("llama31_8b", seq_length=131072, num_nodes=4, tp=1, cp=32)
     assert not codes(plan)
-    assert plan.context == Context(32, ulysses=8)
+    assert plan.context == ContextParallelPlan(32, ulysses=8)

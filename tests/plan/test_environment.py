@@ -1,7 +1,7 @@
 import pytest
 
-from nemo_overlap.plan.environment import ALLOCATOR, CONNECTIONS, MANAGED
-from nemo_overlap.plan.hardware import GPUS
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, MANAGED
 from tests.support.plans import codes, plan_of
 
 pytestmark = pytest.mark.quick
@@ -21,7 +21,7 @@ FSDP_WITH_TP = dict(fsdp=True, tp=2)
         (dict(gpu="h100", **UNSHARDED), "8"),
         (dict(gpu="h100", **FSDP_WITH_TP), "8"),
         (dict(gpu="b200", **FSDP_WITH_TP), "32"),
-        (dict(gpu="h100", knobs={"pipeline_model_parallel_comm_backend": "ucc"}), "8"),
+        (dict(gpu="h100", config={"pipeline_model_parallel_comm_backend": "ucc"}), "8"),
     ],
 )
 def test_connections(job, connections):
@@ -74,7 +74,7 @@ def test_the_users_expandable_segments_win_over_a_variants_graphs_but_not_over_t
 
 def test_attention_variables_give_way_to_a_chosen_backend():
     assert "NVTE_FUSED_ATTN" in plan_of().env
-    assert "NVTE_FUSED_ATTN" not in plan_of(knobs={"attention_backend": "flash"}).env
+    assert "NVTE_FUSED_ATTN" not in plan_of(config={"attention_backend": "flash"}).env
 
 
 @pytest.mark.parametrize(("gpu", "value"), [("h100", "true"), ("a100", "0")])

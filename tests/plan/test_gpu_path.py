@@ -11,12 +11,11 @@ from nemo_overlap.plan.estimate.memory import estimate_stage_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.resolve import resolve_before_launch
-from nemo_overlap.plan.search import search
-from tests.support.plans import codes, message, plan_of
+from nemo_overlap.recipes import RECIPES
+from tests.support.plans import codes, message, plan_of, ranked
 
 pytestmark = pytest.mark.quick
 
@@ -33,8 +32,8 @@ def test_fsdp_gets_neither_averaging_nor_the_precision_aware_optimizer():
 
 
 def test_asking_for_them_under_fsdp_is_answered():
-    assert codes(plan_of(**FSDP, knobs={"use_precision_aware_optimizer": True}), "error") == {"fsdp-precision-aware"}
-    averaged = plan_of(**FSDP, knobs={"average_in_collective": True})
+    assert codes(plan_of(**FSDP, config={"use_precision_aware_optimizer": True}), "error") == {"fsdp-precision-aware"}
+    averaged = plan_of(**FSDP, config={"average_in_collective": True})
     assert (codes(averaged, "warning"), averaged.companions["average_in_collective"]) == ({"fsdp-averaging"}, False)
 
 
@@ -59,7 +58,7 @@ def test_a_job_that_saves_never_gets_fsdp_and_is_told_why():
     assert plan.ok
     assert not plan.layout.fsdp
     assert "cannot resume" in plan.reasons["fsdp"]
-    assert not any(layout.fsdp for layout in search(plan.job, GPUS["gb200"], {}))
+    assert not any(layout.fsdp for layout in ranked(plan.job, GPUS["gb200"], {}))
     assert "cannot resume" in message(plan_of(**FSDP, **REAL_DATA, fsdp=True), "fsdp-checkpoint")
     assert not plan_of(**FSDP, **REAL_DATA, fsdp=True).ok
 
@@ -67,7 +66,7 @@ def test_a_job_that_saves_never_gets_fsdp_and_is_told_why():
 def test_tes_cross_entropy_is_for_benchmarks_only():
     assert plan_of().companions["cross_entropy_fusion_impl"] == "te"
     assert plan_of(**REAL_DATA).companions["cross_entropy_fusion_impl"] == "native"
-    assert codes(plan_of(**REAL_DATA, knobs={"cross_entropy_fusion_impl": "te"})) == {"te-cross-entropy"}
+    assert codes(plan_of(**REAL_DATA, config={"cross_entropy_fusion_impl": "te"})) == {"te-cross-entropy"}
     benchmark, real = (plan_of("llama3_8b", cp=2, **keys).estimate["peak_memory_gib"] for keys in ({}, REAL_DATA))
     assert real - benchmark == pytest.approx(4 * 4096 * 128256 / 2**30)
 
@@ -97,7 +96,7 @@ def test_no_default_is_over_its_gpus_memory():
 
 
 @pytest.mark.parametrize(
-    ("keys", "bytes_each"), [({"precision": "mxfp8"}, 2), ({"knobs": {"fp8_param_gather": False}}, 1)]
+    ("keys", "bytes_each"), [({"precision": "mxfp8"}, 2), ({"config": {"fp8_param_gather": False}}, 1)]
 )
 def test_fsdp_keeps_a_quantised_copy_of_every_layer(keys, bytes_each):
     plan = plan_of(**dict(name="llama3_8b", gpu="b200", fsdp=True, precision="fp8") | keys)
@@ -105,7 +104,7 @@ def test_fsdp_keeps_a_quantised_copy_of_every_layer(keys, bytes_each):
 
 
 def test_nvidias_run_with_token_dropping_proves_nothing_for_a_dropless_one(monkeypatch):
-    monkeypatch.setattr("nemo_overlap.plan.estimate.memory.CONTEXT_GIB", 30)  # so that little is left
+    monkeypatch.setattr("nemo_overlap.plan.records.estimate.CONTEXT_GIB", 30)  # so that little is left
     assert plan_of("mixtral_8x7b", token_dropping=True).layout.recompute_layers == 0
     assert plan_of("mixtral_8x7b").estimate["memory_with_head_room_gib"] <= GPUS["h100"].memory_gib
 
@@ -123,7 +122,7 @@ def test_the_estimate_agrees_with_every_peak_that_the_sweep_traced():
         cache = {"keep_fp8_transpose_cache": keys.pop("keep_fp8_transpose_cache") == "True"}
         plan = plan_of(row["recipe"].removesuffix("_perf"), **keys)
         layout = replace(plan.layout, **cache)
-        overlaps = overlaps_in_force(plan.job, layout, plan.settings, plan.context)
+        overlaps = overlaps_in_force(plan.job, layout, plan.overlap, plan.context)
         estimate = estimate_stage_memory(plan.job, GPUS[plan.gpu], layout, overlaps, int(row["stage"]))
         return abs(estimate.total_gib / float(row["peak_gib"]) - 1)
 
@@ -136,7 +135,7 @@ def test_the_estimate_agrees_with_every_peak_that_the_sweep_traced():
 
 def test_what_a_rehearsal_needs_the_emulator_for():
     def rehearsal(**keys):
-        job, request = describe(RECIPES["llama3_70b_perf"], parse_keys({"rehearse": True} | keys))
+        job, request = describe(RECIPES["llama3_70b_perf"], user_pins({"rehearse": True} | keys))
         return resolve_before_launch(job, request)
 
     assert "Add emulate=True" in message(rehearsal(fsdp=True), "rehearsal-needs-gpu")

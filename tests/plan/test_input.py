@@ -3,9 +3,9 @@
 import pytest
 
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.plan.hardware import gpu_named, identify
 from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.tables import entry, read_table
+from nemo_overlap.plan.parsing.userbuffer_table import entry, read_table
+from nemo_overlap.plan.records.hardware import gpu_named, identify
 
 pytestmark = pytest.mark.quick
 

@@ -1,9 +1,9 @@
 import pytest
 
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.resolve import resolve_before_launch
+from nemo_overlap.recipes import RECIPES
 from tests.support.plans import codes, keys_of, message, plan_of, published
 
 pytestmark = pytest.mark.quick
@@ -24,7 +24,7 @@ SHARED = {"moe_shared_expert_overlap": True, "moe_shared_expert_intermediate_siz
         ("layers-by-pipeline", dict(pp=7, num_nodes=7), "80 layers"),
         ("layers-by-pipeline", dict(pp=4, vp=3), "4 x 3 = 12"),
         ("layers-by-pipeline", dict(name="llama31_405b", pp=8, vp=3), "128 layers"),
-        ("layers-by-pipeline", dict(knobs={"num_layers_in_first_pipeline_stage": 10}, **H100), "70"),
+        ("layers-by-pipeline", dict(config={"first_stage_layers": 10}, **H100), "70"),
         ("vp-without-pp", dict(pp=1, vp=2), "VP 2"),
         ("fsdp-with-pp", dict(fsdp=True, pp=2), "PP is 2"),
         ("experts-by-ep", dict(ep=3, **MOE), "8 experts"),
@@ -40,24 +40,24 @@ SHARED = {"moe_shared_expert_overlap": True, "moe_shared_expert_intermediate_siz
         ("offload-conflict", dict(offload_layers=2, **H100), "PP 1"),
         ("cuda-graphs-conflict", dict(cuda_graphs=True, fsdp=True), "FSDP"),
         ("cuda-graphs-conflict", dict(cuda_graphs=True, **MOE), "token_dropping"),
-        ("cuda-graphs-companions", dict(cuda_graphs=True, knobs={"use_te_rng_tracker": False}), "use_te_rng_tracker"),
-        ("fsdp-companions", dict(gpu="gb200", knobs={"save_ckpt_format": "torch_dist"}), "fsdp_dtensor"),
+        ("cuda-graphs-companions", dict(cuda_graphs=True, config={"use_te_rng_tracker": False}), "use_te_rng_tracker"),
+        ("fsdp-companions", dict(gpu="gb200", config={"save_ckpt_format": "torch_dist"}), "fsdp_dtensor"),
         ("precision-unsupported", dict(gpu="a100", precision="fp8"), "precision=bf16"),
         ("precision-unsupported", dict(gpu="h100", precision="mxfp8"), "b200"),
         (
             "mxfp8-reuses-gradient-buffer",
-            dict(gpu="b200", precision="mxfp8", knobs={"reuse_grad_buf_for_mxfp8_param_ag": True}),
+            dict(gpu="b200", precision="mxfp8", config={"reuse_grad_buf_for_mxfp8_param_ag": True}),
             "fp8_param_gather",
         ),
-        ("expert-overlap-unsupported", dict(knobs={"overlap_moe_expert_parallel_comm": True}, **MOE), "schedule plan"),
-        ("expert-overlap-unsupported", dict(knobs={"delay_wgrad_compute": True}, **MOE), "delay_wgrad_compute"),
-        ("shared-expert-overlap", dict(knobs=SHARED | {"moe_token_dispatcher_type": "allgather"}, **MOE), "alltoall"),
+        ("expert-overlap-unsupported", dict(config={"overlap_moe_expert_parallel_comm": True}, **MOE), "schedule plan"),
+        ("expert-overlap-unsupported", dict(config={"delay_wgrad_compute": True}, **MOE), "delay_wgrad_compute"),
+        ("shared-expert-overlap", dict(config=SHARED | {"moe_token_dispatcher_type": "allgather"}, **MOE), "alltoall"),
         ("cp-needs-te", dict(hardware={"transformer_engine": False}, request={"mode": "stock"}), "cp=1"),
         ("fsdp-checkpoint", dict(fsdp=True, **RESTORES), "fsdp=false"),
-        ("cp-comm-type", dict(knobs={"cp_comm_type": "allgather"}), "all_gather"),
-        ("cp-comm-type", dict(knobs={"cp_comm_type": ["p2p"] * 80}), "string"),
-        ("cp-comm-type", dict(tp=8, cp=2, knobs={"cp_comm_type": "a2a"}), "16"),
-        ("cp-hierarchy-missing", dict(knobs={"cp_comm_type": "a2a+p2p"}), "local shard"),
+        ("cp-comm-type", dict(config={"cp_comm_type": "allgather"}), "all_gather"),
+        ("cp-comm-type", dict(config={"cp_comm_type": ["p2p"] * 80}), "string"),
+        ("cp-comm-type", dict(tp=8, cp=2, config={"cp_comm_type": "a2a"}), "16"),
+        ("cp-hierarchy-missing", dict(config={"cp_comm_type": "a2a+p2p"}), "local shard"),
         ("out-of-memory", dict(tp=1, pp=1, cp=1, fsdp=False), "This would fit: tp="),
         ("no-layout", dict(num_nodes=1), "Node counts that work"),
     ],
@@ -106,7 +106,7 @@ def test_no_published_run_is_refused():
 
 
 def before_launch(name, **keys):
-    return resolve_before_launch(*describe(RECIPES[name], parse_keys(keys)))
+    return resolve_before_launch(*describe(RECIPES[name], user_pins(keys)))
 
 
 def test_auto_names_the_gpus_that_cannot_run_the_job():

@@ -4,13 +4,14 @@ from statistics import median
 import pytest
 
 from benchmarks import published
+from benchmarks.published import usual_overlaps
 from nemo_overlap.plan.estimate.activations import chunks_in_flight
 from nemo_overlap.plan.estimate.memory import GIB, Memory, estimate_memory, fits
-from nemo_overlap.plan.estimate.overlaps import usual_overlaps
-from nemo_overlap.plan.hardware import CPU, GPUS
-from nemo_overlap.plan.job import Job, Knobs
-from nemo_overlap.plan.layout import make_layout
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.records.hardware import CPU, GPUS
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.recipes import RECIPES
+from tests.support.plans import layout_of
 
 pytestmark = pytest.mark.quick
 
@@ -20,22 +21,28 @@ MIXTRAL = Job(RECIPES["mixtral_8x7b_perf"].model, 8, 8, 256, 4096)
 
 
 def memory(job=LLAMA, gpu=H100, overlaps=None, **values):
-    layout = make_layout(job, values)
+    layout = layout_of(job, values)
     return estimate_memory(job, gpu, layout, replace(usual_overlaps(job, gpu, layout), **overlaps or {}))
 
 
 def test_measured_peaks():
+    """The figures are those of README.md and docs/planner.md, to the digit that they give."""
     misses = [
         abs(estimate_memory(*case.arguments).total_gib / float(case.row["peak_allocated_gib"]) - 1)
         for case in published.memory_runs()
     ]
-    assert median(misses) <= 0.03
-    assert max(misses) <= 0.08
+    assert (len(misses), f"{median(misses):.1%}", f"{max(misses):.1%}") == (31, "0.1%", "0.9%")
 
 
-@pytest.mark.parametrize("case", published.full_size_peaks(), ids=str)
-def test_full_size_peaks(case):
-    assert estimate_memory(*case.arguments).total_gib == pytest.approx(float(case.row["peak_gib"]), rel=0.1)
+def test_full_size_peaks():
+    """The table in docs/planner.md: Megatron's defaults, our recipes' settings, and those with head room."""
+    table = {}
+    for case in published.full_size_peaks():
+        megatrons = estimate_memory(*case.arguments)
+        ours = estimate_memory(replace(case.job, config=ObservedConfig()), *case.arguments[1:])
+        estimates = (megatrons.total_gib, ours.total_gib, ours.with_head_room_gib)
+        table[case.row["model"]] = [f"{gib / float(case.row['peak_gib']) - 1:+.1%}" for gib in estimates]
+    assert table == {"llama31_8b": ["-4.1%", "-9.9%", "+2.7%"], "nemotron4_15b": ["-8.1%", "-14.5%", "-2.4%"]}
 
 
 def test_every_recommended_layout_is_within_its_gpu():
@@ -51,8 +58,8 @@ def test_no_published_run_would_be_refused():
     [
         ({}, 10, 64),
         ({"precision": "fp16"}, 12, 64),
-        ({"knobs": Knobs(use_precision_aware_optimizer=False)}, 12, 64),
-        ({"knobs": Knobs(use_distributed_optimizer=False)}, 12, 1),
+        ({"config": ObservedConfig(use_precision_aware_optimizer=False)}, 12, 64),
+        ({"config": ObservedConfig(use_distributed_optimizer=False)}, 12, 1),
     ],
 )
 def test_optimizer_state(changes, bytes_each, shards):

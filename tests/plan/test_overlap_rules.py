@@ -1,7 +1,7 @@
 import pytest
 
-from nemo_overlap.plan.data_overlap import NEMO_BUCKET_SIZE
-from nemo_overlap.plan.presets import PRESETS
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.userbuffer_presets import PRESETS
 from tests.support.plans import codes, message, plan_of
 
 pytestmark = pytest.mark.quick
@@ -38,20 +38,20 @@ def test_the_main_job():
         ("tp-overlap-needs-tp", dict(name="llama3_8b")),
         ("tp-overlap-needs-sequence-parallel", dict(gpu="b200", sequence_parallel=False)),
         ("tp-overlap-needs-te", dict(name="gpt3_175b", hardware={"transformer_engine": False})),
-        ("tp-overlap-latent-attention", dict(knobs={"multi_latent_attention": True})),
+        ("tp-overlap-latent-attention", dict(config={"multi_latent_attention": True})),
         ("tp-overlap-beyond-nvlink", TP_16),
         ("tp-overlap-beyond-nvlink", dict(tp=8, num_gpus_per_node=4)),
         ("tp-overlap-beyond-nvlink", dict(gpu="h100-pcie", tp=4)),
         ("tp-overlap-beyond-nvlink", dict(gpu="gb200", hardware={"split_tp_group": "n1, n2"}, **TP_16)),
         ("tp-overlap-variable-length", dict(job={"ragged_batches": True})),
-        ("tp-overlap-variable-length", dict(knobs={"variable_seq_lengths": True})),
-        ("tp-overlap-quantiser", dict(precision="fp8", knobs={"fp8_recipe": "blockwise"})),
-        ("tp-overlap-quantiser", dict(knobs={"fp4": "e2m1"})),
+        ("tp-overlap-variable-length", dict(config={"variable_seq_lengths": True})),
+        ("tp-overlap-quantiser", dict(precision="fp8", config={"fp8_recipe": "blockwise"})),
+        ("tp-overlap-quantiser", dict(config={"fp4": "e2m1"})),
         ("tp-overlap-quantiser", dict(gpu="b200", precision="mxfp8", tp=4, cp=1, micro_batch_size=1, seq_length=4224)),
         ("tp-overlap-te-version", dict(hardware={"te_version": (2, 1)})),
         (
             "tp-overlap-two-precisions",
-            dict(precision="fp8", knobs={"first_last_layers_bf16": True}, hardware={"te_version": (2, 7)}),
+            dict(precision="fp8", config={"first_last_layers_bf16": True}, hardware={"te_version": (2, 7)}),
         ),
     ],
 )
@@ -147,7 +147,7 @@ def test_the_users_table_stays_but_another_gpus_preset_is_pointed_out():
         dict(tp_comm_overlap_cfg={"proj_fprop": {"atomic_gemm": True}}),
         dict(tp_comm_overlap_cfg={"qkv_fprop": {"atomic_gemm": True}}, precision="fp8"),
         dict(tp_comm_overlap_cfg={"fc1_dgrad": {"method": "pipeline"}, "fc1_wgrad": {"num_sm": 2}}),
-        dict(knobs={"tp_comm_overlap_rs_dgrad": True}),
+        dict(config={"tp_comm_overlap_rs_dgrad": True}),
     ],
 )
 def test_a_table_that_te_would_mishandle(job):
@@ -176,11 +176,11 @@ def test_p2p(job, overlapped, batched):
         ("p2p-both", dict(batch_p2p_comm=True, request=STOCK)),
         ("p2p-overlap-needs-vp", dict(pp=4, vp=1, overlap_p2p_comm=True)),
         ("interleaving-needs-p2p-overlap", dict(pp=2, vp=2, overlap_p2p_comm=False)),
-        ("warmup-flush-needs-p2p-overlap", dict(pp=4, vp=1, knobs={"overlap_p2p_comm_warmup_flush": True})),
+        ("warmup-flush-needs-p2p-overlap", dict(pp=4, vp=1, config={"overlap_p2p_comm_warmup_flush": True})),
         ("param-overlap-needs-grad-overlap", dict(overlap_param_gather=True, overlap_grad_reduce=False)),
         ("deferral-limit", dict(wgrad_deferral_limit=1)),
         ("deferral-limit", dict(wgrad_deferral_limit=-1)),
-        ("reshardable-with-buckets", dict(bucket_size="1e8", knobs={"ckpt_optim_fully_reshardable": True})),
+        ("reshardable-with-buckets", dict(bucket_size="1e8", config={"ckpt_optim_fully_reshardable": True})),
     ],
 )
 def test_a_request_that_would_crash_or_corrupt_is_an_error(code, job):
@@ -192,10 +192,10 @@ def test_a_request_that_would_crash_or_corrupt_is_an_error(code, job):
     [
         ("deferral-needs-pp", NO_PIPELINE),
         ("deferral-needs-fusion", dict(hardware={"apex": False})),
-        ("deferral-needs-fusion", dict(knobs={"gradient_accumulation_fusion": False})),
+        ("deferral-needs-fusion", dict(config={"gradient_accumulation_fusion": False})),
         ("deferral-needs-te", dict(name="gpt3_175b", hardware={"transformer_engine": False})),
         ("deferral-limit", dict(tp=4, pp=4, cp=2, vp=1, global_batch_size=2)),
-        ("deferral-not-exact", dict(knobs={"mtp_num_layers": 1})),
+        ("deferral-not-exact", dict(config={"mtp_num_layers": 1})),
     ],
 )
 def test_deferral_is_off_where_it_is_not_safe(code, job):
@@ -227,8 +227,8 @@ def test_gradients_overlap_over_context_ranks_too():
         (dict(tp=8, pp=8, cp=1), False, False, False),
         (dict(pp=4, vp=1), True, True, False),
         (dict(overlap_grad_reduce=False), False, False, False),
-        (dict(gpu="b300", knobs={"use_distributed_optimizer": False}), False, False, False),
-        (dict(gpu="b300", knobs={"use_distributed_optimizer": False}, overlap_grad_reduce=True), True, False, False),
+        (dict(gpu="b300", config={"use_distributed_optimizer": False}), False, False, False),
+        (dict(gpu="b300", config={"use_distributed_optimizer": False}, overlap_grad_reduce=True), True, False, False),
     ],
 )
 def test_data_parallel_overlap(job, reduces, gathers, aligns):
@@ -249,11 +249,11 @@ def test_overlap_with_the_optimizer_step_stays_off():
 
 def test_bucket_size():
     assert plan_of(bucket_size="40_000_000").settings["bucket_size"] == 40_000_000
-    assert plan_of(request={"mode": "callback"}).settings["bucket_size"] == NEMO_BUCKET_SIZE
+    assert plan_of(request={"mode": "callback"}).settings["bucket_size"] == nemo_quirks.BUCKET_SIZE
     assert plan_of(link_gbps=25).settings["bucket_size"] < plan_of(link_gbps=800).settings["bucket_size"]
 
 
 def test_a_reshardable_checkpoint_gets_one_bucket():
-    plan = plan_of(knobs={"ckpt_optim_fully_reshardable": True})
+    plan = plan_of(config={"ckpt_optim_fully_reshardable": True})
     assert plan.settings["bucket_size"] > plan.job.model.parameters
     assert "reshardable-with-buckets" in codes(plan, "warning")

@@ -3,16 +3,14 @@ from itertools import product
 
 import pytest
 
-import nemo_overlap.recipes  # noqa: F401  (fills RECIPES)
+from benchmarks.published import usual_overlaps
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits
-from nemo_overlap.plan.estimate.overlaps import usual_overlaps
 from nemo_overlap.plan.estimate.step_time import estimate_step
-from nemo_overlap.plan.hardware import CPU, GPUS, identify
-from nemo_overlap.plan.job import Job, Knobs, Model
-from nemo_overlap.plan.layout import make_layout
-from nemo_overlap.plan.layout_rules import is_valid
-from nemo_overlap.plan.recipe import RECIPES
-from nemo_overlap.plan.search import fit_to_memory, search
+from nemo_overlap.plan.records.hardware import CPU, GPUS, identify
+from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.plan.rules.layout_validity import is_valid
+from nemo_overlap.recipes import RECIPES
+from tests.support.plans import fitted_to_memory, layout_of, ranked
 
 pytestmark = pytest.mark.quick
 
@@ -43,24 +41,24 @@ LLAMA = job_of("llama3_70b", 64)
     ],
 )
 def test_layouts_are_valid_fit_and_come_best_first_with_or_without_top(job, gpu):
-    layouts = search(job, gpu, {})
+    layouts = ranked(job, gpu, {})
     times = [estimate_step(job, gpu, layout, usual_overlaps(job, gpu, layout)).step_s for layout in layouts]
     assert len(set(layouts)) == len(layouts) > 10
     assert times == sorted(times)
     assert all(is_valid(job, layout) and has_room(job, gpu, layout) for layout in layouts)
     assert not any(layout.cuda_graphs or layout.buffer_registration for layout in layouts)
     for top in (0, 1, 10):
-        assert search(job, gpu, {}, top) == layouts[:top]
+        assert ranked(job, gpu, {}, top) == layouts[:top]
 
 
 def test_nothing_that_brute_force_finds_is_missing():
     job, names = job_of("llama3_70b", 40), ("tp", "pp", "vp", "cp", "fsdp")
     every = product(range(1, 9), (1, 2, 4, 5, 8, 10, 20, 40), range(1, 41), (1, 2, 4, 8), (False, True))
-    layouts = (make_layout(job, dict(zip(names, sizes, strict=True))) for sizes in every)
-    fitted = (fit_to_memory(job, H100, layout, {}) for layout in layouts if is_valid(job, layout))
+    layouts = (layout_of(job, dict(zip(names, sizes, strict=True))) for sizes in every)
+    fitted = (fitted_to_memory(job, H100, layout, {}) for layout in layouts if is_valid(job, layout))
     expected = {layout for layout in fitted if has_room(job, H100, layout)}
     assert len(expected) > 20
-    assert expected <= set(search(job, H100, {"micro_batch_size": 1}))
+    assert expected <= set(ranked(job, H100, {"micro_batch_size": 1}))
 
 
 @pytest.mark.parametrize(
@@ -81,48 +79,48 @@ def test_nothing_that_brute_force_finds_is_missing():
     ids=str,
 )
 def test_pins_stay(pins):
-    layouts = search(LLAMA, H100, pins, top=5)
+    layouts = ranked(LLAMA, H100, pins, top=5)
     assert layouts
     assert all(getattr(layout, name) == value for layout in layouts for name, value in pins.items())
 
 
 @pytest.mark.parametrize(("job", "pins"), [(LLAMA, {"tp": 3}), (LLAMA, {"ep": 2}), (job_of("llama31_405b", 8), {})])
 def test_nothing_is_offered_where_nothing_works(job, pins):
-    assert search(job, H100, pins) == []
+    assert ranked(job, H100, pins) == []
 
 
 def test_experts_get_fsdp_only_when_it_is_pinned():
     job = job_of("mixtral_8x7b", 16)
-    assert not any(layout.fsdp for layout in search(job, GPUS["b200"], {"pp": 1, "cp": 1}))
-    assert search(job, GPUS["b200"], {"fsdp": True, "cp": 1}, top=1)[0].fsdp
+    assert not any(layout.fsdp for layout in ranked(job, GPUS["b200"], {"pp": 1, "cp": 1}))
+    assert ranked(job, GPUS["b200"], {"fsdp": True, "cp": 1}, top=1)[0].fsdp
 
 
 def test_the_embedding_and_the_loss_may_fill_out_the_stages():
-    (layout,) = search(job_of("llama31_405b", 1024), H100, {"pp": 8}, top=1)
+    (layout,) = ranked(job_of("llama31_405b", 1024), H100, {"pp": 8}, top=1)
     assert layout.embedding_as_layer and layout.loss_as_layer
 
 
 def test_uneven_end_stages_allow_other_pipelines():
-    job, knobs = job_of("llama3_70b", 48), Knobs(num_layers_in_first_pipeline_stage=26)
-    assert search(job, H100, {"pp": 3}, top=1) == []
-    assert search(replace(job, knobs=knobs), H100, {"pp": 3}, top=1)
+    job = job_of("llama3_70b", 48)
+    assert ranked(job, H100, {"pp": 3}, top=1) == []
+    assert ranked(job, H100, {"pp": 3, "first_stage_layers": 26}, top=1)
 
 
 def test_a_gpu_without_rates_is_searched_with_its_own_memory():
     small, large = (identify("NVIDIA X1", (9, 0), gib * 1024) for gib in (48, 400))
-    (in_small,), (in_large,) = search(LLAMA, small, {}, top=1), search(LLAMA, large, {}, top=1)
+    (in_small,), (in_large,) = ranked(LLAMA, small, {}, top=1), ranked(LLAMA, large, {}, top=1)
     assert has_room(LLAMA, small, in_small)
     assert not has_room(LLAMA, small, in_large)
 
 
 def test_a_rehearsal_has_a_layout():
     model = Model(layers=4, hidden=128, heads=4, kv_heads=4, ffn=512, vocab=1024, head_dim=32)
-    assert search(Job(model, 1, 4, 8, 64, "fp32"), CPU, {"tp": 2}, top=1)[0].tp == 2
+    assert ranked(Job(model, 1, 4, 8, 64, "fp32"), CPU, {"tp": 2}, top=1)[0].tp == 2
 
 
 def test_a_layout_that_fits_or_never_will_is_left_alone():
-    for layout in (make_layout(LLAMA, {"tp": 4, "pp": 4, "cp": 2}), make_layout(LLAMA, {})):
-        assert fit_to_memory(LLAMA, H100, layout, {}) is layout
+    for layout in (layout_of(LLAMA, {"tp": 4, "pp": 4, "cp": 2}), layout_of(LLAMA, {})):
+        assert fitted_to_memory(LLAMA, H100, layout, {}) is layout
 
 
 @pytest.mark.parametrize(
@@ -136,21 +134,21 @@ def test_a_layout_that_fits_or_never_will_is_left_alone():
 )
 def test_the_fewest_layers_of_the_faster_free_saver_are_added(gpu, pins, saver):
     job = replace(LLAMA, precision="fp8")
-    fitted = fit_to_memory(job, gpu, make_layout(job, {"fsdp": True, "micro_batch_size": 2}), pins)
+    fitted = fitted_to_memory(job, gpu, layout_of(job, {"fsdp": True, "micro_batch_size": 2}), pins)
     assert is_valid(job, fitted) and has_room(job, gpu, fitted)
     assert not has_room(job, gpu, replace(fitted, **{saver: getattr(fitted, saver) - 1}))
 
 
 def test_pins_and_cuda_graphs_rule_savers_out():
-    layout = make_layout(LLAMA, {"tp": 2, "pp": 4})
-    assert fit_to_memory(LLAMA, H100, layout, {}).recompute_layers > 0
-    assert fit_to_memory(LLAMA, H100, layout, {"recompute": "none"}) == layout
+    layout = layout_of(LLAMA, {"tp": 2, "pp": 4})
+    assert fitted_to_memory(LLAMA, H100, layout, {}).recompute_layers > 0
+    assert fitted_to_memory(LLAMA, H100, layout, {"recompute": "none"}) == layout
     graphed = replace(layout, cuda_graphs=True)
-    assert fit_to_memory(LLAMA, H100, graphed, {}) == graphed
+    assert fitted_to_memory(LLAMA, H100, graphed, {}) == graphed
 
 
 def test_no_more_is_offloaded_than_a_host_holds():
     job = replace(LLAMA, global_batch_size=256)
-    layout = make_layout(job, {"fsdp": True, "micro_batch_size": 4})
+    layout = layout_of(job, {"fsdp": True, "micro_batch_size": 4})
     assert has_room(job, GB200, replace(layout, offload_layers=79))
-    assert fit_to_memory(job, GB200, layout, {"recompute": "none"}) == layout
+    assert fitted_to_memory(job, GB200, layout, {"recompute": "none"}) == layout

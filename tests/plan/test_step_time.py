@@ -4,13 +4,15 @@ from statistics import quantiles
 import pytest
 
 from benchmarks import published
+from benchmarks.published import usual_overlaps
+from nemo_overlap.plan.estimate.fitted import MEDIAN_ERROR, P90_ERROR
 from nemo_overlap.plan.estimate.flops import model_flops_per_token
-from nemo_overlap.plan.estimate.overlaps import usual_overlaps
-from nemo_overlap.plan.estimate.step_time import MEDIAN_ERROR, P90_ERROR, estimate_step
-from nemo_overlap.plan.hardware import CPU, GPUS
-from nemo_overlap.plan.job import Job, Knobs
-from nemo_overlap.plan.layout import make_layout
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.estimate.step_time import estimate_step
+from nemo_overlap.plan.records.hardware import CPU, GPUS
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.recipes import RECIPES
+from tests.support.plans import layout_of
 
 pytestmark = pytest.mark.quick
 
@@ -21,7 +23,7 @@ USUAL = dict(tp=4, pp=4, vp=5, cp=2)
 
 
 def step(job=LLAMA, gpu=H100, overlaps=None, **values):
-    layout = make_layout(job, values)
+    layout = layout_of(job, values)
     return estimate_step(job, gpu, layout, replace(usual_overlaps(job, gpu, layout), **overlaps or {}))
 
 
@@ -64,7 +66,7 @@ def test_turning_an_overlap_off_exposes_its_communication(overlap, kind):
 
 
 def test_overlapping_the_warm_up_hides_more_sends():
-    asked = replace(LLAMA, knobs=Knobs(overlap_p2p_comm_warmup_flush=True))
+    asked = replace(LLAMA, config=ObservedConfig(overlap_p2p_comm_warmup_flush=True))
     assert step(asked, **USUAL).exposed_s["pp"] < step(**USUAL).exposed_s["pp"]
 
 
@@ -125,7 +127,7 @@ def test_mfu_is_of_the_precision_in_use():
         (LLAMA, GPUS["rtx-pro-6000"]),
         (replace(LLAMA, precision="fp8"), GPUS["a100"]),
         (replace(LLAMA, precision="fp32"), H100),
-        (replace(LLAMA, model=replace(LLAMA.model, plain=False)), H100),
+        (replace(LLAMA, model=replace(LLAMA.model, is_standard_transformer=False)), H100),
     ],
 )
 def test_no_estimate_without_a_basis(job, gpu):

@@ -63,6 +63,7 @@ def test_without_a_gpu_or_an_executor_both_ways_on_are_named(nemo, monkeypatch):
     assert all(text in done.output for text in ("no GPU", "llama3_70b_perf(rehearse=True)", "run.executor=cluster"))
 
 
+@pytest.mark.ranks
 def test_a_failed_job_is_not_reported_as_a_success(nemo, nemorun_home, tmp_path, monkeypatch):
     (tmp_path / "python").write_text("#!/bin/sh\nexit 3\n")
     (tmp_path / "python").chmod(0o755)

@@ -12,7 +12,7 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 from nemo_overlap import JobError, PerfEnvPlugin
 from nemo_overlap.node.boot import submitted_task
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
-from nemo_overlap.plan.environment import CONNECTIONS
+from nemo_overlap.plan.rules.variables import CONNECTIONS
 from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
 
 REAL_DATA = dict(data_path="/data/web", tokenizer="/models/llama", dir="/runs")

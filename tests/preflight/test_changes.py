@@ -6,12 +6,14 @@ import json
 import pytest
 
 from benchmarks.sweep import REAL_DATA
-from nemo_overlap.graph.parts import require_parts
+from nemo_overlap.graph.pieces import require_configs
 from nemo_overlap.preflighting import changes
 from nemo_overlap.preflighting.submit import submit
 from nemo_overlap.recipes import gpt3_5b_perf, llama3_8b_perf, mixtral_8x7b_perf, nemotron3_8b_perf
-from nemo_overlap.training.fields import get, passed
+from nemo_overlap.training.access import explicit_arguments, get
 from tests.support import sabotage
+
+pytestmark = pytest.mark.ranks
 
 FAMILIES = (gpt3_5b_perf, llama3_8b_perf, mixtral_8x7b_perf, nemotron3_8b_perf)
 SIZE = "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size seq_length"
@@ -30,12 +32,13 @@ NAMES = [(part, name) for part, names in CHANGED_BY_A_REHEARSAL.items() for name
 
 
 def differences(one, other):
-    pairs = {part: (getattr(require_parts(one), part), getattr(require_parts(other), part)) for part, _ in NAMES}
+    pairs = {part: (getattr(require_configs(one), part), getattr(require_configs(other), part)) for part, _ in NAMES}
     return {
         (part, name)
         for part, (first, second) in pairs.items()
-        for name in {*passed(first), *passed(second)} - {"ddp"}
-        if passed(first).get(name, get(first, name)) != passed(second).get(name, get(second, name))
+        for name in {*explicit_arguments(first), *explicit_arguments(second)} - {"ddp"}
+        if explicit_arguments(first).get(name, get(first, name))
+        != explicit_arguments(second).get(name, get(second, name))
     }
 
 
@@ -57,8 +60,8 @@ def test_preflight_edits_none_of_them_nor_any_other(factory):
 def test_the_running_job_has_the_gpu_recipes_value_for_each(preflight, tmp_path):
     recipe = nemotron3_8b_perf(gpu="h100")
     assert preflight(recipe, (sabotage.WriteSettings, NAMES, str(tmp_path / "live"))).ok
-    parts = require_parts(recipe)
-    expected = {f"{part}.{name}": sabotage.shown(get(getattr(parts, part), name)) for part, name in NAMES}
+    configs = require_configs(recipe)
+    expected = {f"{part}.{name}": sabotage.shown(get(getattr(configs, part), name)) for part, name in NAMES}
     # What NeMo and Megatron derive on any GPU: from the precision, the shape, the backend, and finding Apex.
     expected |= {
         "config.params_dtype": "torch.bfloat16",

@@ -6,6 +6,8 @@ from nemo_overlap.recipes import gpt3_5b_perf, llama3_8b_perf, nemotron3_8b_perf
 from tests.support import sabotage
 from tests.support.plans import codes, message
 
+pytestmark = pytest.mark.ranks
+
 
 def overwrite(part, **values):
     return sabotage.Overwrite, part, values

@@ -11,6 +11,8 @@ from nemo_overlap.cli.render import print_preflight
 from nemo_overlap.recipes import llama3_8b_perf
 from tests.support.commands import BIN, command
 
+pytestmark = pytest.mark.ranks
+
 SCRIPT = """
 from dataclasses import dataclass
 

@@ -9,6 +9,8 @@ from nemo_overlap import recipes, with_overlap
 from tests.support import sabotage
 from tests.support.plans import codes
 
+pytestmark = pytest.mark.ranks
+
 JOBS = {
     "TP, PP, CP and deferral": ("llama3_70b", "h100", {}),
     "tied embeddings in a pipeline, FP8": ("gpt3_175b", "b200", dict(precision="fp8", global_batch_size=128)),

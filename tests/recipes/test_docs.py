@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.keys import KEYS
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.keys import TOPICS, default_in_words, keys_of
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.recipes import RECIPES
 from tests.support.commands import ROOT
 from tests.support.plans import plan_of
 
@@ -37,7 +37,7 @@ def recipes_page():
             v.precision,
             v.gpus,
             v.global_batch_size,
-            " ".join(f"{k}={x}" for k, x in v.layout.items()),
+            " ".join(f"{k}={x}" for k, x in v.layout.by_name.items()),
             sources.index(v.source) + 1,
         )
         for name, recipe in RECIPES.items()
@@ -74,7 +74,17 @@ def hardware_page():
     return table(headers, [[cell or "-" for cell in row] for row in rows])
 
 
-@pytest.mark.parametrize(("page", "content"), [("recipes.md", recipes_page), ("hardware.md", hardware_page)])
+def keys_page():
+    sections = []
+    for topic, record in TOPICS.items():
+        rows = [(f"`{key.name}`", key.doc, default_in_words(key)) for key in keys_of(record)]
+        sections += [f"### {topic}", table(("Key", "Meaning", "Default"), rows)]
+    return "\n\n".join(sections)
+
+
+@pytest.mark.parametrize(
+    ("page", "content"), [("recipes.md", recipes_page), ("hardware.md", hardware_page), ("commands.md", keys_page)]
+)
 def test_generated_parts_are_current(page, content):
     path = ROOT / "docs" / page
     current = re.sub(
@@ -97,10 +107,6 @@ def test_every_finding_code_has_a_line_and_every_line_a_code():
     assert len(raised) > 100
     assert raised - documented == set()
     assert {code for code in documented if code not in source} == set()
-
-
-def test_every_key_is_documented():
-    assert {key for key in KEYS if f"`{key}`" not in (ROOT / "docs/commands.md").read_text()} == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from nemo_overlap import recipes
-from nemo_overlap.plan.hardware import GPUS
-from nemo_overlap.plan.plan import brief
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.recipes import RECIPES
 from tests.support.plans import codes, keys_of, message, plan_of, published
 
 pytestmark = pytest.mark.quick
@@ -31,7 +30,7 @@ def test_nvidias_layouts_are_reproduced(row):
     assert {key: getattr(plan.layout, key) for key in columns} == {key: int(row[c] or 0) for key, c in columns.items()}
     assert plan.layout.etp == int(row["etp"] or row["tp"])
     assert (plan.ok, plan.origins["tp"]) == (True, "published")
-    assert not plan.job.knobs.use_sharp
+    assert not plan.job.config.use_sharp
 
 
 def test_without_token_dropping_only_the_graphs_go():
@@ -97,17 +96,24 @@ def test_any_node_count_gets_a_plan_or_counts_that_work(gpu):
             assert all(plan_of(gpu=gpu, num_nodes=count).ok for count in suggested)
 
 
+def golden_lines(plan):
+    """Every value with its origin and reason, the findings, and the estimate."""
+    figures = ("step_s", "peak_memory_gib", "mfu")
+    estimate = " ".join(f"{name}={plan.estimate[name]:.4g}" for name in figures if plan.estimate[name])
+    return [*str(plan).splitlines()[1:], f"  estimate: {estimate or '-'}"]
+
+
 def golden_text(name):
     """In full on the first GPU; on each other GPU, what differs."""
-    lines, first = [], {}
-    for gpu in GPUS:
-        plan = plan_of(name, gpu)
-        values = {key: brief(value) for section in plan.sections().values() for key, value in section.items()}
-        values |= {"origin": plan.origins["tp"], "findings": " ".join(sorted(codes(plan))) or "-"}
-        lines += ["", plan.title]
-        lines += [f"  {key}: {values.get(key, '-')}" for key in first | values if values.get(key) != first.get(key)]
-        first = first or values
-    return "\n".join(lines[1:]) + "\n"
+    first, *others = (plan_of(name, gpu) for gpu in GPUS)
+    lines = [first.title, *golden_lines(first)]
+    for plan in others:
+        lines += ["", plan.title, *(line for line in golden_lines(plan) if line not in golden_lines(first))]
+        gone = [key for key in first.reasons if key not in plan.reasons]
+        gone += sorted(codes(first) - codes(plan))
+        if gone:
+            lines.append(f"  without: {' '.join(gone)}")
+    return "\n".join(lines) + "\n"
 
 
 @pytest.mark.parametrize("name", MODELS)

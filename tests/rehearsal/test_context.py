@@ -13,6 +13,8 @@ from nemo_overlap.recipes import llama3_70b_perf
 from nemo_overlap.training.context import groups
 from tests.support.training import train
 
+pytestmark = pytest.mark.ranks
+
 STEPS = 3
 
 

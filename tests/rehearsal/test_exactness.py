@@ -8,6 +8,8 @@ from nemo_overlap.recipes import gpt3_175b_perf, llama3_70b_perf, mixtral_8x7b_p
 from nemo_overlap.training import gradient_sync
 from tests.support.training import NO_OVERLAP, STEPS, adding, train
 
+pytestmark = pytest.mark.ranks
+
 DRAINS = "drains of deferred embedding gradients"
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from nemo_overlap.node.run_record import FILE_NAME
 from nemo_overlap.recipes import llama3_70b_perf, mixtral_8x7b_perf
+from nemo_overlap.run_files import RECORD_FILE
 from nemo_overlap.training import requeue
 from tests.support.commands import command
 from tests.support.training import STEPS, adding, submitted, train
+
+pytestmark = pytest.mark.ranks
 
 FAILED = "of the rehearsal ended with status"
 
@@ -78,7 +80,7 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
     again = llama3_70b_perf(rehearse=True, dir=tmp_path, save_every=100, num_gpus_per_node=8)
     resumed = submitted(again, monkeypatch)
     assert resumed.losses == pytest.approx(unbroken.losses[3:], rel=1e-5)
-    record = json.loads((tmp_path / "llama3_70b_perf" / FILE_NAME).read_text())
+    record = json.loads((tmp_path / "llama3_70b_perf" / RECORD_FILE).read_text())
     assert (record["plan"]["layout"]["dp"], record["plan"]["settings"]["bucket_size"]) == (4, 5000)
     assert (record["mathematics"]["seed"], record["mathematics"]["max_steps"]) == (7, STEPS)
     assert record["versions"]["megatron-core"].startswith("0.15")

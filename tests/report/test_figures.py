@@ -32,12 +32,27 @@ def test_intervals_behave_as_sets(kept, removed):
 @pytest.mark.skipif(not PUBLIC_TRACES.is_dir(), reason="HolisticTraceAnalysis's sample traces are not here")
 @pytest.mark.parametrize(
     ("name", "rank", "percent"),
-    [("two_ranks_0", 0, 14.95), ("two_ranks_1", 1, 19.93), ("named_collectives", 0, 15.14), ("large", 3, 46.24)],
+    [("two_ranks_0", 0, 14.95), ("two_ranks_1", 1, 19.93), ("named_collectives", 0, 15.61), ("large", 3, 46.24)],
 )
 def test_agrees_with_holistic_trace_analysis(report, name, rank, percent):
+    """For `named_collectives` it gives 15.61 with HTA_DISABLE_NS_ROUNDING=1, and 15.14 by default."""
     [found] = report(PUBLIC_TRACES / f"{name}.json.gz")["ranks"]
     assert found["rank"] == rank
-    assert found["hidden_percent"] == pytest.approx(percent, abs=0.5)
+    assert found["hidden_percent"] == pytest.approx(percent, abs=0.01)
+
+
+def test_fractions_of_a_microsecond_count(traces, report):
+    """Of 8 + 2 microseconds, 4.2 + 0.6 are hidden. Rounded inwards to whole ones, 3 of 8 would be."""
+    us = 1e-3
+    events = [
+        traces.event("gemm", 0, 10.4 * us),
+        traces.nccl(6.2 * us, 14.2 * us),
+        traces.event("gemm", 15.5 * us, 20.5 * us),
+        traces.nccl(19.9 * us, 21.9 * us, "TENSOR_MODEL_PARALLEL_GROUP"),
+    ]
+    [found] = report(traces.write("a.json.gz", events, rank=3))["ranks"]
+    assert (found["rank"], found["hidden_percent"]) == (3, 48.0)
+    assert {kind: each["hidden_percent"] for kind, each in found["by_kind"].items()} == {"dp": 52.5, "tp": 30.0}
 
 
 def test_time_is_counted_once_and_copies_hide_nothing(traces, report):

@@ -19,7 +19,7 @@ from tests.support.commands import BIN, ROOT, command
 from tests.support.ssh import sshd
 from tests.support.te import forbid_in_ranks
 
-pytestmark = pytest.mark.usefixtures("nemorun_home")
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("nemorun_home")]
 
 AWKWARD = "a b 'c' \"d\" $HOME $$ ${x} $(touch ran) `touch ran`; touch ran\ntouch ran #"
 
@@ -164,7 +164,9 @@ def test_a_group_of_scripts_boots_and_vboost_is_undone(cluster, tmp_path, monkey
     (tmp_path / "sudo").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{BIN}:{cluster.login_path}:{os.environ['PATH']}")
     cluster.install(everywhere="h100")
-    scripts = [run.Script(inline=f'echo "$CUDA_DEVICE_MAX_CONNECTIONS" >> {tmp_path}/{name}; sleep 3') for name in "ab"]
+    # The job ends with its first script, so each waits for the lines of both scripts on both nodes.
+    wait = f"for _ in $(seq 600); do [ $(cat {tmp_path}/[ab] | wc -l) = 4 ] && break; sleep 0.1; done"
+    scripts = [run.Script(inline=f'echo "$CUDA_DEVICE_MAX_CONNECTIONS" >> {tmp_path}/{name}; {wait}') for name in "ab"]
     group = dict(srun_args=["--overlap"], wait_time_for_group_job=0, monitor_group_job=False)
 
     plugin = PerfEnvPlugin(tp=2, enable_vboost=True)

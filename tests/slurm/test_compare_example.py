@@ -11,7 +11,7 @@ from nemo_overlap import PerfEnvPlugin, recipes
 from nemo_overlap.report.runs import OUTCOME_FILE, RECORD_FILE
 from tests.support.commands import BIN, ROOT
 
-pytestmark = pytest.mark.usefixtures("nemorun_home")
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("nemorun_home")]
 example = argparse.Namespace(**runpy.run_path(str(ROOT / "examples/compare_on_slurm.py")))
 
 

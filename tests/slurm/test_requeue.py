@@ -4,11 +4,14 @@ import os
 import re
 
 import nemo_run as run
+import pytest
 
 from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.recipes import llama3_70b_perf
 from tests.support.commands import BIN, ROOT
 from tests.support.preempt import PreemptFirstAttempt
+
+pytestmark = pytest.mark.ranks
 
 
 def test_a_job_saves_and_is_requeued_until_it_is_done(cluster, nemorun_home, tmp_path, monkeypatch):

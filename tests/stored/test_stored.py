@@ -1,5 +1,6 @@
 """What users stored with an earlier release must open in this one. Add files here; never change them."""
 
+import pkgutil
 from dataclasses import make_dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from nemo_overlap import JobError, check
 from nemo_overlap.node import run_record
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
 from nemo_overlap.node.probe import Probe
-from nemo_overlap.node.run_record import read_kept
-from nemo_overlap.plan.files import read_mapping
-from nemo_overlap.plan.job import Knobs
+from nemo_overlap.node.run_record import read_resume_state
+from nemo_overlap.plan.parsing.files import read_mapping
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import ObservedConfig
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -37,10 +39,10 @@ def test_a_saved_job_opens_and_still_resolves_on_a_node(monkeypatch):
 
 
 def test_a_saved_job_finds_its_task_after_a_field_is_added(monkeypatch):
-    later = make_dataclass("Knobs", [("added_later", int, 0)], bases=(Knobs,), frozen=True)
-    monkeypatch.setattr("nemo_overlap.node.handoff.Knobs", later)
+    later = make_dataclass("ObservedConfig", [("added_later", int, 0)], bases=(ObservedConfig,), frozen=True)
+    monkeypatch.setattr("nemo_overlap.node.task.ObservedConfig", later)
     submission = Submission.decode(load("executor").env_vars[JOB_VARIABLE])
-    assert submission.tasks[0].job.knobs.added_later == 0
+    assert submission.tasks[0].job.config.added_later == 0
     assert submission.tasks[0].digest == "207dd798a2d4"
     assert Submission.decode(submission.encode()).tasks[0].digest == "207dd798a2d4"
 
@@ -52,9 +54,12 @@ def test_a_node_refuses_a_recipe_that_it_was_not_booted_for(monkeypatch):
         load("recipe")
 
 
-def test_a_run_record_opens_after_a_name_is_added(monkeypatch):
-    monkeypatch.setattr(run_record, "LAYOUT_OF_STATE", (*run_record.LAYOUT_OF_STATE, "first_stage_layers"))
-    assert read_kept(FORMAT_1)["layout"]["first_stage_layers"] is None
+def test_a_run_record_opens_after_a_setting_is_added(monkeypatch):
+    later = replace(Layout.tp, name="added_later", parse=None, default=3)
+    monkeypatch.setattr(run_record, "STATE", (*run_record.STATE, later))
+    pins = read_resume_state(FORMAT_1).pins
+    assert pins.get(later) == 3
+    assert Layout.first_stage_layers not in pins  # the run may have had uneven stages, which were not recorded then
 
 
 def test_a_saved_rehearsal_opens():
@@ -62,8 +67,8 @@ def test_a_saved_rehearsal_opens():
 
 
 def test_a_run_record_opens():
-    kept = read_kept(FORMAT_1)
-    assert (kept["layout"]["pp"], kept["mathematics"]["seed"], kept["settings"]["overlap_grad_reduce"]) == (2, 7, True)
+    kept = read_resume_state(FORMAT_1).pins.by_name
+    assert (kept["pp"], kept["seed"], kept["overlap_grad_reduce"]) == (2, 7, True)
 
 
 def test_a_saved_emulated_rehearsal_opens_and_finds_its_task_by_the_stored_digest(monkeypatch):
@@ -73,3 +78,33 @@ def test_a_saved_emulated_rehearsal_opens_and_finds_its_task_by_the_stored_diges
     recipe = ZlibJSONSerializer().deserialize((folder / "emulated_rehearsal").read_text())
     assert type(recipe) is run.Partial
     assert check(recipe).settings["tp_comm_overlap"]
+
+
+def test_a_job_of_format_2_keeps_its_pins_and_their_origins(monkeypatch):
+    folder = FORMAT_1.with_name("format_2")
+    probed = Probe.from_dict(read_mapping(FORMAT_1 / "probe.json", "a probe"))
+    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: probed)
+    monkeypatch.setenv(JOB_VARIABLE, (folder / "job").read_text())
+    monkeypatch.setenv(NODE_VARIABLE, "")
+    recipe = ZlibJSONSerializer().deserialize((folder / "recipe").read_text())
+    plan = Node.of_this_process().booted_plan()
+    assert (type(recipe), plan.gpu, plan.ok) == (run.Partial, "b200", True)
+    assert (recipe.trainer.strategy.num_layers_in_last_pipeline_stage, plan.layout.last_stage_layers) == (17, 17)
+    assert plan.overlap.bucket_size == 2**26
+    set_by_user = {name for name, origin in plan.origins.items() if origin == "user"}
+    assert set_by_user == {"pp", "vp", "last_stage_layers", "bucket_size", "log_every_n_steps"}
+
+
+NAMED_IN_SAVED_JOBS = """graph.late:ResolvedOnNode plan.blend:read_blend plugins.shipping:WithBootStage
+    rehearsal.data:CountingData rehearsal.emulated:emulated_accelerator rehearsal.emulated:emulated_layers
+    rehearsal.layers:cpu_layer_spec rehearsal.progress:Progress rehearsal.trainer:RehearsalTrainer
+    training.callback:CommOverlapCallback training.garbage:CollectTogether training.profiling:Profile
+    training.requeue:SaveBeforeStop training.seeding:Seeded training.starting_point:StartingPoint
+    training.throughput:Throughput training.timeouts:Timeouts node.boot:main"""
+IMPORTED_BY_RELEASED_EXAMPLES = """plan.findings:JobError plan.findings:raise_errors plan.keys:parse_keys
+    plan.recipe:RECIPES report.runs:OUTCOME_FILE report.runs:read_run"""
+
+
+@pytest.mark.parametrize("path", NAMED_IN_SAVED_JOBS.split() + IMPORTED_BY_RELEASED_EXAMPLES.split())
+def test_a_name_that_users_hold_is_still_at_its_path(path):
+    assert pkgutil.resolve_name(f"nemo_overlap.{path}")

@@ -6,5 +6,5 @@ from nemo_overlap.emulator.te_import import intercept
 from nemo_overlap.emulator.te_source import find_source
 
 intercept(find_source())
-for module in ("tests.support.training", "nemo_overlap.graph.twin", "nemo_overlap.emulator.gpu"):
+for module in ("tests.support.training", "nemo_overlap.graph.rehearsal_model", "nemo_overlap.emulator.gpu"):
     import_module(module)

@@ -1,17 +1,22 @@
 """A real trainer and model as they are when `Callback.setup` runs, on a node that has only been described."""
 
+import copy
 import dataclasses
 import sys
 import types
 
+import fiddle as fdl
+import nemo_run as run
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
+from nemo.collections.llm.api import _validate_config
 
 from nemo_overlap.node.probe import Probe
 from tests.support.driver import ANSWERS
+from tests.support.training import on_node
 
 
 @dataclasses.dataclass
@@ -60,4 +65,28 @@ def trainer_and_model(
 def set_up(callback, **job):
     trainer, model = trainer_and_model(callback, **job)
     callback.setup(trainer, model, "fit")
+    return trainer, model
+
+
+def landing_on(gpu, recipe, monkeypatch, nodes=8):
+    major, minor, memory, name = ANSWERS[gpu]
+    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: Probe(name, (major, minor), memory, 8))
+    return on_node(recipe, monkeypatch, run.SlurmExecutor(account="a", nodes=nodes, ntasks_per_node=8))
+
+
+def buildable_on_cpu(recipe):
+    """Without the two settings whose constructors look for Transformer Engine's kernels."""
+    recipe = copy.deepcopy(recipe)
+    recipe.model.config.apply_rope_fusion = recipe.optim.config.use_precision_aware_optimizer = False
+    fdl.assign(recipe.trainer, accelerator="cpu", logger=False)
+    return recipe
+
+
+def connected(recipe):
+    built = fdl.build(buildable_on_cpu(recipe)).keywords
+    model, trainer = built["model"], built["trainer"]
+    _validate_config(model, built["data"], trainer)
+    built["optim"].connect(model)
+    trainer.strategy.connect(model)  # validates the model's config a second time, with the layout in it
+    trainer.datamodule = built["data"]
     return trainer, model

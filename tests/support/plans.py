@@ -2,21 +2,46 @@
 
 import csv
 from dataclasses import replace
+from itertools import islice
 
-import nemo_overlap.recipes  # noqa: F401 (fills RECIPES)
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.hardware import GPUS, Hardware
-from nemo_overlap.plan.keys import parse_keys
-from nemo_overlap.plan.recipe import RECIPES
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.records.hardware import GPUS, Hardware
+from nemo_overlap.plan.records.layout import UNEVEN_STAGES, make_layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resolve import resolve
+from nemo_overlap.plan.search.ranking import fit_to_memory, search
+from nemo_overlap.recipes import RECIPES
 from tests.support.commands import ROOT
 
 
-def plan_of(name="llama3_70b", gpu="h100", *, job=None, knobs=None, request=None, hardware=None, **keys):
-    """`job`, `knobs`, `request` and `hardware` override fields that no key reaches."""
-    described, asked = describe(RECIPES[f"{name}_perf"], parse_keys({"gpu": gpu, **keys}))
-    described = replace(described, knobs=replace(described.knobs, **knobs or {}), **job or {})
+def job_and_request(name="llama3_70b", **keys):
+    return describe(RECIPES[f"{name}_perf"], user_pins(keys))
+
+
+def plan_of(name="llama3_70b", gpu="h100", *, job=None, config=None, request=None, hardware=None, **keys):
+    """`job`, `config`, `request` and `hardware` override fields that no key reaches. `config` is the user's."""
+    described, asked = job_and_request(name, gpu=gpu, **keys)
+    overrides = Pins.named(config or {})
+    observed = overrides.without(UNEVEN_STAGES).by_name
+    described = replace(described, config=replace(described.config, **observed), **job or {})
+    asked = asked.with_pins(overrides.only([*UNEVEN_STAGES, *settings_of(RecipeSettings)]))
     return resolve(described, Hardware(GPUS[gpu], **hardware or {}), replace(asked, **request or {}))
+
+
+def layout_of(job, values):
+    return make_layout(job, Pins.named(values))
+
+
+def ranked(job, gpu, pins, top=None):
+    return list(islice(search(job, Hardware(gpu), Request(Pins.named(pins))), top))
+
+
+def fitted_to_memory(job, gpu, layout, pins):
+    return fit_to_memory(job, Hardware(gpu), Request(Pins.named(pins)), layout)
 
 
 def codes(plan, *levels):

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch.callbacks import Callback
 from megatron.core.transformer import transformer_block
 
-from nemo_overlap.training.fields import get
-from nemo_overlap.training.live_plan import live_parts
+from nemo_overlap.training.access import get
+from nemo_overlap.training.configs import live_configs
 
 
 class Overwrite(Callback):
@@ -16,7 +16,7 @@ class Overwrite(Callback):
         self.part, self.values = part, values
 
     def setup(self, trainer, model, stage):
-        targets = [getattr(live_parts(trainer, model), self.part)]
+        targets = [getattr(live_configs(trainer, model), self.part)]
         for target in targets + [model.__io__.config] * (self.part == "config"):
             for name, value in self.values.items():
                 setattr(target, name, value)
@@ -75,7 +75,7 @@ class WriteSettings(Callback):
         self.names, self.path = names, path
 
     def on_train_end(self, trainer, model):
-        parts = live_parts(trainer, model)
+        parts = live_configs(trainer, model)
         values = {f"{part}.{name}": shown(get(getattr(parts, part), name)) for part, name in self.names}
         Path(self.path).write_text(json.dumps(values))
 

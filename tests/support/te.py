@@ -2,27 +2,46 @@
 
 import ast
 import enum
+import functools
+import os
 import subprocess
 import sys
+import tempfile
 import types
 import typing
 import warnings
 import zipfile
+from pathlib import Path
 
 import torch
 
 from tests.support.commands import ROOT
 
+NEWEST = "2.21.0"  # what "newest" stands for, unless TEST_NEWEST_TE=1 asks the package index
 VERSIONS = ("2.4.0", "2.9.0", "newest")
 _WANTED = ("initialize_ub", "destroy_ub", "get_ub", "UserBufferQuantizationMode")
 
 
+def _download(requirement, folder):
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder, requirement]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+@functools.cache
+def _newest():
+    if os.environ.get("TEST_NEWEST_TE") != "1":
+        return NEWEST
+    with tempfile.TemporaryDirectory() as folder:  # not the cache, which would keep today's answer for good
+        _download("transformer-engine", folder)
+        return next(Path(folder).glob("*.whl")).name.split("-")[1]
+
+
 def _wheel(version):
+    if version == "newest":
+        version = _newest()
     folder = ROOT / ".cache/transformer-engine" / version
     if not list(folder.glob("*.whl")):
-        requirement = "transformer-engine" + ("" if version == "newest" else f"=={version}")
-        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder, requirement]
-        subprocess.run(download, check=True, capture_output=True)
+        _download(f"transformer-engine=={version}", folder)
     return next(folder.glob("*.whl"))
 
 

@@ -1,6 +1,8 @@
+import gc
 import inspect
 import itertools
 import os
+import weakref
 
 import pytest
 import torch
@@ -12,9 +14,9 @@ from nemo.utils import AppState
 
 from nemo_overlap import CommOverlapCallback, JobError
 from nemo_overlap.node.agreement import Vote
-from nemo_overlap.plan.presets import PRESETS
-from nemo_overlap.plan.tables import read_table
-from nemo_overlap.training import fields, ranks, userbuffers
+from nemo_overlap.plan.parsing.userbuffer_table import read_table
+from nemo_overlap.plan.rules.userbuffer_presets import PRESETS
+from nemo_overlap.training import ranks, userbuffers
 from tests.support import te
 from tests.support.live import be_on, set_up, trainer_and_model
 from tests.support.plans import codes, message
@@ -22,6 +24,13 @@ from tests.support.plans import codes, message
 H100_PRESET = stock_presets.userbuffers_bf16_h100_h8192_tp4_mbs1_seqlen8192
 OVERLAP = dict(tp_comm_overlap=True, tp_comm_bootstrap_backend="gloo")  # this torch has no NCCL
 FP8 = dict(precision="bf16-mixed", params_dtype=torch.bfloat16, fp8="hybrid")
+# Written out, so that a name which is missing from our own table cannot pass.
+ON_THE_MODEL = (
+    *("tp_comm_overlap", "tp_comm_overlap_cfg", "tp_comm_bootstrap_backend", "overlap_p2p_comm", "batch_p2p_comm"),
+    *("defer_embedding_wgrad_compute", "wgrad_deferral_limit"),
+)
+ON_DDP = ("overlap_grad_reduce", "overlap_param_gather", "align_param_gather", "bucket_size")
+ON_THE_OPTIMIZER = ("overlap_param_gather", "overlap_param_gather_with_optimizer_step")
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +49,9 @@ def one_rank(monkeypatch):
 
 
 def applied(trainer, model):
-    values = {name: getattr(model.config, name) for name in fields.MODEL_SETTINGS}
-    values |= {name: getattr(trainer.strategy.ddp_config, name) for name in fields.DDP_SETTINGS}
-    return values | {f"optimizer.{name}": getattr(model.optim.config, name) for name in fields.OPTIMIZER_SETTINGS}
+    values = {name: getattr(model.config, name) for name in ON_THE_MODEL}
+    values |= {name: getattr(trainer.strategy.ddp_config, name) for name in ON_DDP}
+    return values | {f"optimizer.{name}": getattr(model.optim.config, name) for name in ON_THE_OPTIMIZER}
 
 
 def test_it_takes_the_stock_arguments_in_the_stock_order():
@@ -80,7 +89,8 @@ def corrections(layout, arguments):
 )
 def test_it_equals_the_stock_callback_but_for_the_listed_corrections(monkeypatch, arguments):
     monkeypatch.setattr(stock, "HAVE_TE", True)
-    monkeypatch.setattr("nemo_overlap.training.context.prepare", lambda *_: None)  # it needs the process groups
+    # It needs the process groups.
+    monkeypatch.setattr("nemo_overlap.training.context.ContextParallelism.prepare", lambda *_: None)
     grid = itertools.product([(1, False), (2, False), (2, True)], [(1, None), (2, None), (4, 2)], [1, 2], [1, 2])
     for (tp, sp), (pp, vp), cp, dp in grid:
         layout = dict(tp=tp, sp=sp, pp=pp, vp=vp, cp=cp, dp=dp)
@@ -111,8 +121,8 @@ def test_chunks_that_nemo_rebuilds_get_the_same_settings():
     callback = CommOverlapCallback(tp_comm_overlap=True, defer_embedding_wgrad_compute=True)
     _, model = set_up(callback, tp=2, pp=2, vp=2, dp=2)
     rebuilt = io.reinit(model)
-    assert [getattr(rebuilt.config, name) for name in fields.MODEL_SETTINGS] == [
-        callback.plan.settings[name] for name in fields.MODEL_SETTINGS
+    assert [getattr(rebuilt.config, name) for name in ON_THE_MODEL] == [
+        callback.plan.settings[name] for name in ON_THE_MODEL
     ]
     assert rebuilt.config.tp_comm_overlap
     assert rebuilt.optim.config.overlap_param_gather
@@ -236,6 +246,16 @@ class TestAgainstTransformerEngine:
         assert userbuffers.release in at_exit
         callback.on_exception(trainer, model, RuntimeError())
         assert (at_exit, bool(base._ub_communicators)) == ([], True)
+
+    def test_after_an_exception_python_does_not_free_them_either(self, monkeypatch, version):
+        base = te.install(version, monkeypatch)
+        callback, trainer, model = self.start()
+        buffer = weakref.ref(base.made[0])
+        callback.on_exception(trainer, model, RuntimeError())
+        base.made.clear()
+        base._ub_communicators = None  # as the interpreter does when it ends
+        gc.collect()
+        assert buffer() is not None
 
     def test_every_preset_is_accepted(self, monkeypatch, version):
         base = te.install(version, monkeypatch)

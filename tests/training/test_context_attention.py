@@ -18,29 +18,67 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.utils import get_batch_on_this_cp_rank
 
-from nemo_overlap.plan.context import Context
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.training.context import groups, kernels, route
+from nemo_overlap.plan.rules.context_parallel import ContextParallelPlan
+from nemo_overlap.training.context import ContextParallelism, groups, kernels, route
 from nemo_overlap.training.context.attention import ContextParallelAttention
+
+pytestmark = pytest.mark.ranks
 
 TOKENS, BATCH, HEADS, KV_HEADS, CHANNELS = 48, 2, 16, 8, 8
 CONTEXTS = {
-    4: [Context(4), Context(4, 4), Context(4, 2), Context(4, window=2), Context(2), Context(2, 2)],
-    8: [Context(8), Context(8, 8), Context(8, 2), Context(8, 4), Context(8, window=2), Context(8, window=4)],
+    4: [
+        ContextParallelPlan(4),
+        ContextParallelPlan(4, 4),
+        ContextParallelPlan(4, 2),
+        ContextParallelPlan(4, window=2),
+        ContextParallelPlan(2),
+        ContextParallelPlan(2, 2),
+    ],
+    8: [
+        ContextParallelPlan(8),
+        ContextParallelPlan(8, 8),
+        ContextParallelPlan(8, 2),
+        ContextParallelPlan(8, 4),
+        ContextParallelPlan(8, window=2),
+        ContextParallelPlan(8, window=4),
+    ],
 }
-CONTEXTS[8] += [Context(8, 2, window=2), Context(4, 2), Context(4, window=2)]  # the last two beside TP 2
+CONTEXTS[8] += [
+    ContextParallelPlan(8, 2, window=2),
+    ContextParallelPlan(4, 2),
+    ContextParallelPlan(4, window=2),
+]  # the last two beside TP 2
 CASES = [
-    (ranks, replace(context, twin_groups=twins, own_attention=True))
+    (ranks, replace(context, send_recv_groups=send_recv, own_attention=True))
     for ranks, contexts in CONTEXTS.items()
     for context in contexts
-    for twins in {False, context.ring > 1}
+    for send_recv in {False, context.ring > 1}
 ]
-EVERYTHING = Context(8, 2, window=2, twin_groups=True, own_attention=True)
+EVERYTHING = ContextParallelPlan(8, 2, window=2, send_recv_groups=True, own_attention=True)
 NCCL_FILE = "cp: {max_ctas: 1}\nhcp: {max_ctas: 2}\ncp_ring: {max_ctas: 3}\ncp_window_twin: {max_ctas: 4}"
 
 
 def name(context):
-    return f"cp{context.size}-ulysses{context.ulysses}-window{context.window}" + "-twins" * context.twin_groups
+    shape = f"cp{context.size}-ulysses{context.ulysses}-window{context.window}"
+    return f"{shape}-send-recv" if context.send_recv_groups else shape
+
+
+def prepared(context, tp=1, config=None, nccl_file=None, cuda_graphs=False):
+    """Starts a stage under a new owner, as another callback would."""
+    plan = SimpleNamespace(context=context, layout=SimpleNamespace(tp=tp, cuda_graphs=cuda_graphs))
+    strategy = SimpleNamespace(nccl_communicator_config_path=nccl_file)
+    owner = ContextParallelism()
+    owner.prepare(plan, SimpleNamespace(config=config or users_config(), strategy=strategy), None)
+    return owner
+
+
+def users_config():
+    return SimpleNamespace(cp_comm_type=None, hierarchical_context_parallel_sizes=None, transformer_layer_spec="spec")
+
+
+def group_count():
+    return len(dist.distributed_c10d._world.pg_map)
 
 
 def module(scale=None):
@@ -117,7 +155,7 @@ def masks_taken():
 
 
 def watch_groups(folder):
-    made, new_group, before = [], dist.new_group, len(dist.distributed_c10d._world.pg_map)
+    made, new_group, before = [], dist.new_group, group_count()
 
     def recorded(ranks, pg_options, group_desc, **others):
         made.append([group_desc, ranks, pg_options.config.max_ctas])
@@ -130,15 +168,34 @@ def watch_groups(folder):
         mock.patch.object(dist, "ProcessGroupNCCL", nccl, create=True),
         mock.patch.object(dist, "get_backend", lambda: "nccl"),
     ):
-        groups.create(replace(EVERYTHING, own_attention=False), 1, folder / "nccl.yaml")
+        first = prepared(replace(EVERYTHING, own_attention=False), nccl_file=folder / "nccl.yaml")
     held_by_te = parallel_state.get_hierarchical_context_parallel_groups()
-    groups.destroy()
-    seen = {"made": made, "left": len(dist.distributed_c10d._world.pg_map) - before}
+    first.destroy()
+    seen = {"made": made, "left": group_count() - before}
     seen["hierarchy_left"] = parallel_state.get_hierarchical_context_parallel_groups(check_initialized=False)
-    groups.create(Context(8, 2), 1)
+    second = prepared(ContextParallelPlan(8, 2))
     seen["second_stage"] = [dist.get_process_group_ranks(group) for group in held_by_te]
-    groups.destroy()
+    second.destroy()
     return seen
+
+
+def watch_failed_stage():
+    """The first owner gets no teardown before the second one's stage, on the same config."""
+    config, before = users_config(), group_count()
+    failed = prepared(EVERYTHING, config=config)
+    following = prepared(ContextParallelPlan(8, 2, own_attention=True), config=config)
+    seen = {"groups": group_count() - before, "wrapped": config.transformer_layer_spec.original, "errors": errors()}
+    following.destroy()
+    failed.destroy()  # it has nothing left to undo
+    return seen | {"left": group_count() - before, "restored": config == users_config()}
+
+
+def groups_kept_for_cuda_graphs():
+    before = group_count()
+    prepared(ContextParallelPlan(8, 2), cuda_graphs=True).destroy()
+    with pytest.raises(RuntimeError, match="CommOverlapCallback"):
+        groups.current()
+    return group_count() - before
 
 
 def hierarchy(context):
@@ -162,19 +219,22 @@ def as_rank(rank, ranks, folder):
             ranks // size, context_parallel_size=size, create_gloo_process_groups=False
         )
         for context in (context for count, context in CASES if (count, context.size) == (ranks, size)):
-            groups.create(context, ranks // size)
+            prepared(context, tp=ranks // size)
             seen[name(context)] = {"errors": errors()}
             seen[name(context)] |= watch_ring() if context.ring > 1 else {}
             seen[name(context)] |= {"hierarchy": hierarchy(context)} if context.hierarchical else {}
-    groups.create(Context(ranks, own_attention=True), 1)
+    owner = prepared(ContextParallelPlan(ranks, own_attention=True))
     seen["bf16"] = errors(torch.bfloat16)
     seen["scaled"] = errors(scale=0.1)
     seen["strided"] = errors(arrange=lambda tensor: tensor.mT.contiguous().mT)
     seen["masks"] = masks_taken()
+    owner.destroy()
     if ranks == 8:
         seen["groups"] = watch_groups(folder)
+        seen["failed_stage"] = watch_failed_stage()
+        seen["kept_for_graphs"] = groups_kept_for_cuda_graphs()
         with pytest.raises(JobError, match="cp-rank-order"):
-            groups.create(Context(4), 2)
+            prepared(ContextParallelPlan(4), tp=2)
     (folder / f"{rank}.json").write_text(json.dumps(seen))
     dist.barrier()
 
@@ -209,9 +269,9 @@ def test_other_inputs(seen, kind, bound):
 @pytest.mark.parametrize(
     ("context", "events"),
     [
-        (Context(4), ">F.>F.>F.F" + ">B>.>B.>.>B.>.B.>."),
+        (ContextParallelPlan(4), ">F.>F.>F.F" + ">B>.>B.>.>B.>.B.>."),
         # The block for the next window leaves first, and is not waited for until this window is done.
-        (Context(4, window=2), ">>F.F.>F.F" + ">>B>.B.>.>B.>.B.>."),
+        (ContextParallelPlan(4, window=2), ">>F.F.>F.F" + ">>B>.B.>.>B.>.B.>."),
     ],
 )
 def test_each_kernel_runs_while_the_next_block_travels(seen, context, events):
@@ -252,6 +312,16 @@ def test_every_rank_creates_every_group_in_one_order_with_its_options(seen):
 
 def test_no_group_outlives_the_stage(seen):
     assert all((rank["groups"]["left"], rank["groups"]["hierarchy_left"]) == (0, None) for rank in seen[8])
+
+
+def test_a_stage_that_failed_under_another_callback_leaves_nothing_to_the_next(seen):
+    for stage in (rank["failed_stage"] for rank in seen[8]):
+        assert (stage["groups"], stage["wrapped"], stage["left"], stage["restored"]) == (2, "spec", 0, True)
+        assert max(stage["errors"]) < 1e-5
+
+
+def test_groups_that_a_cuda_graph_may_have_captured_are_not_freed(seen):
+    assert all(rank["kept_for_graphs"] == 2 for rank in seen[8])
 
 
 def test_attention_that_was_built_earlier_gets_the_next_stages_groups(seen):

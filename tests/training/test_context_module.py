@@ -1,5 +1,8 @@
 """What our attention refuses, how it enters a layer spec, and what needs no second rank."""
 
+import copy
+import pickle
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,13 +16,15 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from nemo.collections import llm
 from nemo.collections.llm.gpt.model.gemma2 import Gemma2DotProductAttention
 
-from nemo_overlap.plan.context_topology import Context, cp_ranks
+from nemo_overlap import CommOverlapCallback
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.training.context import groups, kernels, lifecycle
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan, cp_ranks
+from nemo_overlap.training.context import ContextParallelism, groups, kernels
 from nemo_overlap.training.context.attention import ContextParallelAttention
 from nemo_overlap.training.context.groups import RankGroups
 from nemo_overlap.training.context.route import Route
 from nemo_overlap.training.context.spec import WithContextAttention
+from tests.support.live import be_on, set_up
 
 
 # Once NeMo has instantiated a class, its subclasses in this process record no arguments. These two have none.
@@ -68,7 +73,7 @@ def test_a_model_that_it_would_train_wrongly_is_refused(arguments, shown):
     ],
 )
 def test_a_call_that_it_would_answer_wrongly_is_refused(monkeypatch, arguments, shown):
-    monkeypatch.setattr(groups, "_current", RankGroups(Context(2), [0, 1], 0, None, [], []))
+    monkeypatch.setattr(groups, "_current", RankGroups(ContextParallelPlan(2), [0, 1], 0, None, [], [], ExitStack()))
     with pytest.raises(JobError, match=shown):
         module()(**dict.fromkeys(("query", "key", "value"), torch.zeros(4, 1, 4, 8)) | arguments)
 
@@ -83,19 +88,56 @@ def test_nemos_default_spec_gets_our_attention():
     assert core(WithContextAttention.around(model)(model, vp_stage=0)) is ContextParallelAttention
 
 
-def test_a_saved_model_keeps_nothing_of_ours(monkeypatch):
-    monkeypatch.setattr(groups, "create", lambda *_: None)  # it needs ranks
+@pytest.fixture
+def no_ranks(monkeypatch):
+    """Leaves out the process groups themselves, which need ranks."""
+
+    def create(context, tp, stage, *_, **__):
+        groups._make_current(RankGroups(context, [], 0, None, [None], [], stage))
+        stage.callback(groups._clear_current)
+
+    monkeypatch.setattr(groups, "create", create)
+    yield
+    groups.close_current_stage()
+
+
+def test_a_saved_model_keeps_nothing_of_ours(no_ranks):
     model = OwnModel(config(cp_comm_type="p2p"))
     saved, spec = model.__io__.config, model.config.transformer_layer_spec
     before = dict(saved.__arguments__)
-    plan = SimpleNamespace(context=Context(4, 2, own_attention=True), layout=SimpleNamespace(tp=1, cuda_graphs=False))
-    lifecycle.prepare(plan, SimpleNamespace(config=model.config, strategy=None), model)
+    plan = SimpleNamespace(
+        context=ContextParallelPlan(4, 2, own_attention=True), layout=SimpleNamespace(tp=1, cuda_graphs=False)
+    )
+    owner = ContextParallelism()
+    owner.prepare(plan, SimpleNamespace(config=model.config, strategy=None), model)
     assert isinstance(saved.transformer_layer_spec, WithContextAttention)
-    lifecycle.keep_out_of_checkpoints()
+    owner.keep_out_of_checkpoints()
     assert saved.__arguments__ == before
     assert model.config.cp_comm_type == "a2a+p2p"
-    lifecycle.destroy()
+    owner.destroy()
     assert (model.config.cp_comm_type, model.config.transformer_layer_spec) == ("p2p", spec)
+
+
+def test_the_callback_can_be_pickled_and_copied_before_setup():
+    callback = CommOverlapCallback(cp_algorithm="ring")
+    for other in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
+        assert isinstance(other._context_parallelism, ContextParallelism)
+        assert other._context_parallelism is not callback._context_parallelism
+
+
+def test_the_values_of_a_failed_stage_are_not_taken_for_the_users(no_ranks, monkeypatch):
+    be_on("h100", monkeypatch)
+    trainer, model = set_up(
+        CommOverlapCallback(cp_algorithm="hybrid", cp_send_recv_overlap=True), cp=4, attention_dropout=0
+    )
+    assert model.config.cp_comm_type == "a2a+p2p"
+    following, fresh = CommOverlapCallback(), CommOverlapCallback()
+    following.setup(trainer, model, "fit")  # the first had no teardown
+    following.teardown(trainer, model, "fit")
+    assert model.config.cp_comm_type is None
+    assert "transformer_layer_spec" not in model.__io__.config.__arguments__
+    set_up(fresh, cp=4, attention_dropout=0)
+    assert following.plan.context == fresh.plan.context
 
 
 def test_a_users_spec_is_copied_and_not_edited():
@@ -121,11 +163,22 @@ def test_cp_groups_are_megatrons_in_both_of_nemos_rank_orders(order, tp, cp, dp,
     assert cp_ranks(tp * cp * dp * pp, tp, cp) == megatrons
 
 
-@pytest.mark.parametrize("context", [Context(3), Context(6, window=3), Context(9, window=3), Context(24, 2, window=4)])
-def test_with_twins_each_send_meets_its_receive_also_in_odd_rings(context):
-    context, ranks = replace(context, twin_groups=True), list(range(context.size))
-    routes = [Route(RankGroups(context, ranks, rank, None, ["a", "b"], ["c", "d"])) for rank in ranks]
-    for kind in ["_onward", "_gradient_onward"] + ["_around"] * (context.window > 1):
+@pytest.mark.parametrize(
+    "context",
+    [
+        ContextParallelPlan(3),
+        ContextParallelPlan(6, window=3),
+        ContextParallelPlan(9, window=3),
+        ContextParallelPlan(24, 2, window=4),
+    ],
+)
+def test_with_send_recv_groups_each_send_meets_its_receive_also_in_odd_rings(context):
+    context, ranks = replace(context, send_recv_groups=True), list(range(context.size))
+    routes = [Route(RankGroups(context, ranks, rank, None, ["a", "b"], ["c", "d"], ExitStack())) for rank in ranks]
+    kinds = ["_onward", "_gradient_onward"]
+    if context.window > 1:
+        kinds.append("_around")
+    for kind in kinds:
         hops = [getattr(route, kind) for route in routes]
         assert all((hops[hop.to].source, hops[hop.to].receives_on) == (i, hop.sends_on) for i, hop in enumerate(hops))
         assert sum(hop.sends_on != hop.receives_on for hop in hops) >= 2 / 3 * context.size

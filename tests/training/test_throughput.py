@@ -15,11 +15,11 @@ from nemo.utils import AppState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.plan.hardware import GPUS, identify
+from nemo_overlap.plan.records.hardware import GPUS, identify
 from nemo_overlap.recipes import llama3_8b_perf
 from nemo_overlap.report.collect import collect
 from nemo_overlap.training import throughput
-from nemo_overlap.training.fields import is_a
+from nemo_overlap.training.access import is_a
 from nemo_overlap.training.profiling import Profile
 from nemo_overlap.training.throughput import OUTCOME_FILE, Throughput, rates
 from tests.support.plans import plan_of
@@ -38,6 +38,7 @@ def outcome_in(folder):
     return json.loads(next(folder.rglob(OUTCOME_FILE)).read_text())
 
 
+@pytest.mark.ranks
 def test_ten_steps_end_with_their_throughput(tmp_path, monkeypatch, capfd):
     def clock(ticks=itertools.count()):  # noqa: B008
         """Warm-up steps take 100 s; later ones 1 s on rank 0, and 3 s on rank 1."""
@@ -69,7 +70,9 @@ class OnAnH100(Throughput):
         super().on_train_start(trainer, pl_module)
         self._gpu, self.touched = GPUS["h100"], set()
         self._job = replace(self._job, precision="bf16")
-        self._plan = replace(self._plan, estimate={"step_s": 1.5, "tokens_per_s_per_gpu": 1000.0, "mfu": 0.25})
+        predicted = plan_of().predicted
+        step = replace(predicted.step, step_s=1.5, tokens_per_s_per_gpu=1000.0, mfu=0.25)
+        self._plan = replace(self._plan, predicted=replace(predicted, step=step))
 
     def on_train_batch_end(self, trainer, *arguments):
         with torch.profiler.profile() as profiler:
@@ -79,6 +82,7 @@ class OnAnH100(Throughput):
         Path(AppState().exp_dir, f"touched{trainer.global_rank}").write_text(str(sorted(self.touched)))
 
 
+@pytest.mark.ranks
 def test_only_a_comparing_step_has_a_collective_and_the_estimate_is_logged(tmp_path, capfd):
     train(tmp_path, measure=run.Config(OnAnH100, warmup_steps=1, compare_every=4), max_steps=6)
     assert (tmp_path / "touched0").read_text() == (tmp_path / "touched1").read_text() == "[4]"
@@ -88,6 +92,7 @@ def test_only_a_comparing_step_has_a_collective_and_the_estimate_is_logged(tmp_p
     assert scalars("overlap/mfu")[0].value == pytest.approx(scalars("overlap/tflops_per_gpu")[0].value / 989)
 
 
+@pytest.mark.ranks
 def test_a_pause_for_a_checkpoint_is_not_part_of_a_step(tmp_path, monkeypatch):
     now = [0]
 
@@ -117,6 +122,7 @@ def test_what_is_unknown_is_left_out():
     assert set(rates(replace(job, ragged_batches=True), h100, 1, 8)) == {"step_s"}
 
 
+@pytest.mark.ranks
 def test_chosen_steps_and_ranks_are_traced_and_reported(tmp_path):
     train(tmp_path, num_gpus_per_node=4, pp=2, max_steps=8, profile_steps="4-5+8", profile_ranks="0+3")
 
@@ -134,6 +140,7 @@ def test_chosen_steps_and_ranks_are_traced_and_reported(tmp_path):
     assert {finding.level for finding in report.findings} <= {"note"}
 
 
+@pytest.mark.ranks
 def test_a_folder_that_cannot_be_written_does_not_end_training(tmp_path, capfd):
     def block(*_):  # permissions would not stop root
         Path(AppState().log_dir, "traces").touch()

@@ -62,7 +62,7 @@ def fused_attn_fwd(
     v: Any,
     *paging_quantizers_and_randomness: Any,
 ) -> list[Any]:
-    """The output, the log-sum-exp of the scores, and the state of dropout's generator."""
+    """Returns the output, the log-sum-exp of the scores, and the state of dropout's generator."""
     batch = _check(layout, q, k, v, q_tokens, kv_tokens)
     out = new((*q.shape[:-1], v.shape[-1]), q.dtype)
     log_sum = new((batch, q.shape[-2], q_tokens, 1), torch.float32)
@@ -99,7 +99,10 @@ def fused_attn_bwd(
     saved: list[Any],
     *padding_and_quantizers: Any,
 ) -> list[Any]:
-    """Under context parallelism `out` and the saved log-sum-exp are those of all blocks, and this is one's share."""
+    """Returns the gradients of the queries, keys and values.
+
+    Under context parallelism `out` and the saved log-sum-exp are those of all blocks, and this is one block's share.
+    """
     _check(layout, q, k, v, q_tokens, kv_tokens)
     require(out.numel() == out_gradient.numel(), f"A gradient {list(out_gradient.shape)} for {list(out.shape)}.")
     gradients = [new_like(tensor) for tensor in (q, k, v)]
@@ -116,7 +119,7 @@ def fused_attn_bwd(
 
 
 def _check(layout: Any, q: Any, k: Any, v: Any, q_tokens: int, kv_tokens: int) -> int:
-    """Returns the batch size."""
+    """Checks the types and shapes, and returns the batch size."""
     if is_quantized(q) or not layout.name.startswith(("NVTE_SB", "NVTE_BS")):
         beyond_the_emulator("attention in FP8, or on packed or paged sequences")
     tokens, batch = (0, 1) if layout.name.startswith("NVTE_SB") else (1, 0)
@@ -137,7 +140,7 @@ def _require_arithmetic(layout: Any, bias_type: Any, mask_type: Any, softmax_typ
 
 
 def _by_query_head(q: Any, k: Any, v: Any) -> list[Any]:
-    """In fp32 and heads first, with keys and values repeated for each head of their group."""
+    """Returns all three in fp32 and heads first, with keys and values repeated for each head of their group."""
     return [t.float().repeat_interleave(q.shape[2] // t.shape[2], dim=2).permute(_HEADS_FIRST) for t in (q, k, v)]
 
 

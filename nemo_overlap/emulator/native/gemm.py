@@ -98,9 +98,13 @@ def te_general_grouped_gemm(
     if DEVICE.computes:
         pieces = outs[0].view(-1).split(list(map(math.prod, shapes))) if single_output else outs
         for left, right, piece, bias, shape in zip(a, b, pieces, biases, shapes, strict=True):
-            out, bias = piece.view(shape), bias if bias.numel() else None
+            out = piece.view(shape)
             product = _product(left, transpose_a, right, transpose_b).view(shape)
-            _store(product + out if accumulate else product, out, right, bias, bias if grad else None)
+            if accumulate:
+                product = product + out
+            given_bias = bias if bias.numel() else None
+            bias_gradient = given_bias if grad else None
+            _store(product, out, right, given_bias, bias_gradient)
     return biases
 
 
@@ -129,7 +133,7 @@ def _check_operand(operand: Any, by_rows: bool) -> None:
 
 
 def _product(a: Any, transpose_a: bool, b: Any, transpose_b: bool) -> Any:
-    """In fp32, as tensor cores accumulate."""
+    """Returns B times A in fp32, in which tensor cores accumulate."""
     a, b = a.flatten(0, -2).float(), b.flatten(0, -2).float()
     return torch.mm(b.t() if transpose_b else b, a.t() if transpose_a else a)
 

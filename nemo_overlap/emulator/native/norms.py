@@ -19,7 +19,9 @@ def layernorm_fwd(
     if DEVICE.computes:
         mean.copy_(x.float().mean(-1).flatten())
         normal = _normalize(_rows(x) - mean[:, None], eps, inverse_deviation) * _scale(gamma, zero_centered)
-        out.copy_((normal if beta is None else normal + beta).view(out.shape))
+        if beta is not None:
+            normal = normal + beta
+        out.copy_(normal.view(out.shape))
     return out, mean, inverse_deviation
 
 
@@ -55,7 +57,8 @@ def _check(x: Any, gamma: Any) -> None:
 
 def _outputs(x: Any, gamma: Any, out: Any, quantizer: Any, dtype: Any) -> tuple[Any, Any, Any]:
     _check(x, gamma)
-    out = create(quantizer, x.shape, TORCH_DTYPES[dtype]) if out is None else out
+    if out is None:
+        out = create(quantizer, x.shape, TORCH_DTYPES[dtype])
     require(math.prod(shape_of(out)) == x.numel(), f"A norm's output {list(shape_of(out))} for {list(x.shape)}.")
     rows = [x.numel() // x.shape[-1]]
     return out, new(rows, torch.float32), new(rows, torch.float32)

@@ -40,20 +40,24 @@ def multi_tensor_compute_scale_and_scale_inv(chunk: int, skip: Any, lists: _List
 
 
 def multi_tensor_adam(chunk: int, skip: Any, lists: _Lists, *settings: Any) -> None:
-    """`lists` holds gradients, weights and the two moments, and may end with fp32 master weights."""
+    """Runs a step of Adam. `lists` holds gradients, weights and the two moments, and perhaps fp32 master weights."""
     _check(lists)
     require(len(lists) in (4, 5), f"Adam takes four or five lists of tensors, not {len(lists)}.")
     require(all(tensors[0].dtype == torch.float32 for tensors in lists[2:]), "Adam's state must be fp32.")
     note_written(lists[1])
     if DEVICE.computes:
         for gradient, weight, first, second, *master in zip(*lists, strict=True):
-            updated = _adam(gradient, (master or [weight])[0].float(), first, second, *settings)
+            source = master[0] if master else weight
+            updated = _adam(gradient, source.float(), first, second, *settings)
             for target in (weight, *master):
                 target.copy_(updated)
 
 
 def multi_tensor_adam_param_remainder(chunk: int, skip: Any, lists: _Lists, *settings: Any) -> None:
-    """The master weight is the bf16 weight, which is its rounded upper half, and 16 more bits in the last list."""
+    """Runs a step of Adam on master weights that are stored in two halves.
+
+    The bf16 weight is the rounded upper half, and the last list has the other 16 bits.
+    """
     _check(lists)
     dtypes = [tensors[0].dtype for tensors in lists[1:]]
     require(dtypes == [torch.bfloat16, torch.float32, torch.float32, torch.int16], f"Adam with remainders on {dtypes}.")
@@ -99,4 +103,6 @@ def _adam(
     second.lerp_(gradient.square(), 1 - beta2)
     first_bias, second_bias = (1 - beta1**step, 1 - beta2**step) if bias_correction else (1, 1)
     update = first / first_bias / ((second / second_bias).sqrt() + eps)
-    return weight - lr * (update + decay * weight if decoupled_decay else update)
+    if decoupled_decay:
+        update = update + decay * weight
+    return weight - lr * update

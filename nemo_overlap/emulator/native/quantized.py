@@ -30,7 +30,7 @@ def is_quantized(tensor: Any) -> bool:
 
 
 def reads_either_layout(tensor: Any) -> bool:
-    """Whether a GEMM can do without this tensor's transpose."""
+    """Returns whether a GEMM can do without this tensor's transpose."""
     return isinstance(tensor, te.Float8TensorStorage) and _has_any_layout_gemm()
 
 
@@ -40,7 +40,7 @@ def _has_any_layout_gemm() -> bool:
 
 
 def copies_of(tensor: Any) -> tuple[Any, Any]:
-    """Its data by rows and by columns; None for a copy that it lacks."""
+    """Returns the tensor's data by rows and by columns, with None for a copy that it lacks."""
     if isinstance(tensor, te.MXFP8TensorStorage):
         return tensor._rowwise_data, tensor._columnwise_data
     if not isinstance(tensor, te.Float8TensorStorage):
@@ -61,7 +61,7 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 def create(quantizer: Any, shape: Sequence[int], dtype: Any) -> Any:
-    """An output in the quantizer's format, or a plain one without a quantizer."""
+    """Returns an output in the quantizer's format, or a plain one without a quantizer."""
     if quantizer is None:
         return new(shape, dtype)
     if DEVICE.computes:
@@ -80,7 +80,7 @@ def create(quantizer: Any, shape: Sequence[int], dtype: Any) -> Any:
 
 
 def _fp8_copies(quantizer: Any, shape: Sequence[int], by_rows: Any = None, by_columns: Any = None) -> tuple[Any, Any]:
-    """Those that the quantizer asks for, of which the given ones are kept."""
+    """Returns the copies by rows and by columns that the quantizer asks for. It reuses the given ones."""
     if not (quantizer.rowwise_usage or _has_any_layout_gemm()):
         by_rows = None
     elif by_rows is None:

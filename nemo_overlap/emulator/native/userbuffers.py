@@ -46,7 +46,7 @@ class CommOverlapHelper:
 
 @functools.cache
 def _neighbours(size: int) -> Any:
-    """Userbuffers join consecutive ranks, whatever groups Megatron has made."""
+    """Returns this rank's group of consecutive ranks. Userbuffers join those, whatever groups Megatron has made."""
     return dist.new_subgroups(size, backend="gloo")[0]
 
 
@@ -85,7 +85,8 @@ class CommOverlap:
 
     def get_buffer(self, local_chunk: bool = False, shape: Sequence[int] | None = None) -> Any:
         data = self._own_chunk if local_chunk else self._data
-        shape = data.shape if shape is None else shape
+        if shape is None:
+            shape = data.shape
         _require_fit(shape, data)
         with torch._C._DisableTorchDispatch():
             return data.view(tuple(shape)).data  # the real one shares no version counter either
@@ -105,7 +106,7 @@ class CommOverlap:
             dist.all_gather_into_tensor(self._data.view(-1), self._own_chunk.flatten().clone(), group=self._group)
 
     def reduce_scatter(self, product: Any, output: Any) -> None:
-        """Of the GEMM's `product` into `output`. In bulk there is none, and the buffer is reduced in place."""
+        """Reduce-scatters the GEMM's `product` into `output`. In bulk there is none, and it reduces the buffer."""
         whole = self._data if product is None else product
         _require_fit(shape_of(whole), self._data)
         own = self._own_chunk
@@ -120,7 +121,8 @@ class CommOverlap:
             own.copy_(reduced.view(own.shape))
 
     def _note(self, operation: str, bulk: bool) -> None:
-        issued[f"{'bulk' if bulk else self._method} userbuffer {operation.replace('_', '-')}s"] += 1
+        method = "bulk" if bulk else self._method
+        issued[f"{method} userbuffer {operation.replace('_', '-')}s"] += 1
         collectives.record(GROUP, operation, self._data.nbytes, overlapped=True)
 
 

@@ -10,9 +10,6 @@ import os
 import sys
 from pathlib import Path
 
-HIDDEN_VARIABLE = "NEMO_OVERLAP_HIDDEN"  # modules that are not to be imported; set once a rehearsal has booted
-EMULATED_VARIABLE = "NEMO_OVERLAP_EMULATED"  # the folder of Transformer Engine's Python, for an emulated rehearsal
-
 
 def _without(here: Path, entries: list[str]) -> list[str]:
     return [entry for entry in entries if Path(entry).resolve() != here]
@@ -23,17 +20,15 @@ def _make_importable(here: Path) -> None:
         sys.path.append(str(here.parents[2]))
 
 
-def _emulate(here: Path) -> None:
-    _make_importable(here)
+def _emulate(te_source: str) -> None:
     from nemo_overlap.emulator.te_import import intercept
 
-    intercept(Path(os.environ[EMULATED_VARIABLE]))
+    intercept(Path(te_source))
 
 
 def _boot(here: Path) -> None:
     # Child processes inherit the finished environment, and need not boot again.
     os.environ["PYTHONPATH"] = os.pathsep.join(_without(here, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    _make_importable(here)
     from nemo_overlap.node.boot import boot, say, submitted_task
     from nemo_overlap.plan.findings import JobError
 
@@ -51,12 +46,20 @@ def _hand_over() -> None:
         spec.loader.exec_module(module)
 
 
-if __name__ == "sitecustomize":
-    _here = Path(__file__).resolve().parent
-    sys.path[:] = _without(_here, sys.path)
+def _start() -> None:
+    here = Path(__file__).resolve().parent
+    sys.path[:] = _without(here, sys.path)
+    _make_importable(here)
+    from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE
+
     if HIDDEN_VARIABLE not in os.environ:
-        _boot(_here)
-    sys.modules.update(dict.fromkeys(os.environ.get(HIDDEN_VARIABLE, "").split()))  # type: ignore[arg-type]
+        _boot(here)
+    for hidden in os.environ.get(HIDDEN_VARIABLE, "").split():
+        sys.modules[hidden] = None  # type: ignore[assignment]
     if EMULATED_VARIABLE in os.environ:
-        _emulate(_here)
+        _emulate(os.environ[EMULATED_VARIABLE])
     _hand_over()
+
+
+if __name__ == "sitecustomize":
+    _start()

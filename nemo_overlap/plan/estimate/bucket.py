@@ -2,9 +2,9 @@
 
 from nemo_overlap.plan.estimate.links import NETWORK_EFFICIENCY, group
 from nemo_overlap.plan.estimate.stages import distinct_stages, gradient_bytes
-from nemo_overlap.plan.hardware import CPU, Gpu
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import Layout
+from nemo_overlap.plan.records.hardware import CPU, Gpu
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 
 CALL_S = 30e-6  # to launch one collective and wait on it
 GLOO_HOP_S = 600e-6  # the median reduce-scatter of 64 elements between two CPU ranks, on loopback
@@ -14,7 +14,7 @@ LARGEST = 2**29  # a GiB in bf16, at which measured collectives have reached the
 
 
 def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
-    """In parameter elements: the smallest power of two that is bandwidth-bound, unless that leaves too few buckets."""
+    """Chooses the smallest power of two of elements that is bandwidth-bound, unless that leaves too few buckets."""
     ring = group(job, gpu, max(2, layout.replicas), layout.tp)
     if gpu is CPU:  # gloo goes through the network, also within a node
         rate = (job.link_gbps or gpu.link_gbps) * 1e9 / 8 * NETWORK_EFFICIENCY

@@ -11,15 +11,15 @@ from nemo_overlap.plan.estimate.stages import (
     gradient_bytes,
     value_bytes,
 )
-from nemo_overlap.plan.hardware import Gpu
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import Layout
+from nemo_overlap.plan.records.hardware import Gpu
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 
 
 def data_parallel_s(
     job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, first: Stage, passes_s: tuple[float, float], drag: float
 ) -> tuple[float, float]:
-    """Total and exposed, on the first stage, which starts first and ends last.
+    """Returns the total and the exposed seconds of the first stage, which starts first and ends last.
 
     `passes_s` are the forward and the backward pass of one micro-batch through that stage.
     """
@@ -31,7 +31,7 @@ def data_parallel_s(
     bucket = overlaps.bucket_size or choose_bucket_size(job, gpu, layout)
 
     def transfer_s(layer_bytes: float, embedding_bytes: float, overlapped: bool) -> tuple[float, float]:
-        """Of all parameters, and of the embedding's bucket, which no compute precedes or follows."""
+        """Returns the seconds for all parameters, and for the embedding's bucket, which no compute can hide."""
         size = bucket if overlapped else first.dense + first.experts + first.embeddings
         calls = first.layers if layout.fsdp else max(1, first.dense / vp / size) + vp - 1
         layers = ring.gather_s(first.dense * layer_bytes, calls) + calls * CALL_S
@@ -59,4 +59,5 @@ def data_parallel_s(
     exposed = exposed_s(reduce, reduce_end, backward) if overlaps.grad_reduce else reduce
     if not sharded:
         return reduce, exposed
-    return reduce + gather, exposed + (exposed_s(gather, gather_end, forward) if overlaps.param_gather else gather)
+    exposed_gather = exposed_s(gather, gather_end, forward) if overlaps.param_gather else gather
+    return reduce + gather, exposed + exposed_gather

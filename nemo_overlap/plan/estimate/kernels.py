@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.activations import attention_scores, hidden_state_bytes
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.stages import gradient_bytes
-from nemo_overlap.plan.hardware import GPUS, Gpu, relatives
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import Layout
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
+from nemo_overlap.plan.records.hardware import GPUS, Gpu, relatives
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 
 KERNEL_S = 5e-6  # a kernel's start and its last, partly filled wave of blocks
 ATTENTION_RAMP = 512  # the sequence length at which fused attention reaches half its rate
@@ -17,7 +17,7 @@ TILE_REUSE = 2048  # a large matmul reads its operands from memory again after s
 
 
 class Rates(NamedTuple):
-    """Sustained, in FLOPs or bytes a second."""
+    """The rates that a GPU sustains, in FLOPs or bytes a second."""
 
     linear: float  # in the job's precision
     bf16: float
@@ -27,7 +27,10 @@ class Rates(NamedTuple):
 
 
 def with_rates(gpu: Gpu) -> Gpu:
-    """Good enough to rank by, though not to quote."""
+    """Returns the GPU, with a relative's rates if the table has none for it.
+
+    Borrowed rates are good enough to rank layouts by, though not to quote.
+    """
     if gpu.bf16_tflops and gpu.memory_gb_per_s:
         return gpu
     rated = [GPUS[key] for key in relatives(gpu) if key in GPUS and GPUS[key].bf16_tflops]
@@ -46,21 +49,23 @@ def sustained_rates(job: Job, gpu: Gpu, constants: Constants) -> Rates:
     linear = peak * matmul
     if job.fp8 and gpu.fp8_tflops:
         linear = gpu.fp8_tflops * 1e12 * matmul * constants.fp8_matmul
-        linear *= constants.mxfp8_matmul if job.precision == "mxfp8" else 1
+        if job.precision == "mxfp8":
+            linear *= constants.mxfp8_matmul
     operands = bandwidth / constants.operand_exposure
     return Rates(linear, peak * matmul, peak * matmul * constants.attention, bandwidth * constants.memory, operands)
 
 
 def matmul_s(job: Job, rates: Rates, rows: float, inputs: float, outputs: float, *, fp8: bool) -> float:
-    """The mean of a linear layer's three products: forward, input gradient and weight gradient."""
-    operand, weights = 1 if fp8 else 2, inputs * outputs
+    """Returns the mean seconds of a linear layer's three products: forward, input gradient and weight gradient."""
+    operand = 1 if fp8 else 2
+    weights = inputs * outputs
     traffic = (rows * (inputs + outputs) * (2 * operand + 2) + weights * 2 * (operand + gradient_bytes(job))) / 3
     traffic += 2 * rows * weights * operand / TILE_REUSE
     return 2 * rows * weights / (rates.linear if fp8 else rates.bf16) + traffic / rates.operands
 
 
 def linears_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float, float, float]:
-    """One pass through each of a layer's linears: QKV, projection, and the MLP's first and second."""
+    """Returns the seconds of one pass through each of a layer's linears: QKV, projection, and the MLP's two."""
     model, tp, fp8 = job.model, layout.tp, job.fp8
     tokens, hidden = layout.tokens_per_micro_batch(job), model.hidden
     query, key_value = model.heads * model.head_dim / tp, 2 * model.kv_heads * model.head_dim / tp
@@ -77,7 +82,7 @@ def linears_s(job: Job, layout: Layout, rates: Rates) -> tuple[float, float, flo
 
 
 def attention_s(job: Job, layout: Layout, rates: Rates, steps: int) -> tuple[float, float]:
-    """Forward and backward, cut into the `steps` of a ring."""
+    """Returns the seconds of attention's forward and backward pass, when it is cut into the `steps` of a ring."""
     model = job.model
     queries = layout.tokens_per_micro_batch(job) * model.heads * model.head_dim / layout.tp
     if attention_scores(job, layout):  # whole score matrices, written and read by softmax, dropout and both products
@@ -89,14 +94,20 @@ def attention_s(job: Job, layout: Layout, rates: Rates, steps: int) -> tuple[flo
 
 
 def reordering_s(job: Job, layout: Layout, rates: Rates) -> float:
-    """Forward and backward, TE copies queries, keys, values and output thrice round CP's all-to-all."""
+    """Returns the seconds of the copies round CP's all-to-all.
+
+    TE copies queries, keys, values and output three times, forward and again backward.
+    """
     model = job.model
     traded = 2 * layout.tokens_per_micro_batch(job) * 2 * (model.heads + model.kv_heads) * model.head_dim / layout.tp
     return 2 * 3 * 2 * traded / rates.memory  # a copy reads and writes
 
 
 def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
-    """Everything else in a layer, forward and backward: bound by memory, so counted in bytes read and written."""
+    """Returns the seconds of everything else in a layer, forward and backward.
+
+    It is bound by memory, and so counted in bytes read and written.
+    """
     model, routed = job.model, max(job.model.experts_per_token, 1)
     query, key_value = model.heads * model.head_dim, 2 * model.kv_heads * model.head_dim
     inner = model.ffn * (1 + model.gated_mlp)
@@ -113,18 +124,27 @@ def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
     return traffic / rates.memory
 
 
-def kernel_count(job: Job, layout: Layout, context: Context) -> float:
-    """Launches for one layer, forward and backward; a rough count."""
-    count = 36.0 + 16 * job.fp8 + 10 * (layout.tp > 1)
+def kernel_count(job: Job, layout: Layout, context: ContextParallelPlan) -> float:
+    """Returns a rough count of one layer's launches, forward and backward."""
+    count = 36.0
+    if job.fp8:
+        count += 16
+    if layout.tp > 1:
+        count += 10
     if layout.cp > 1:
-        count += 12 + 8 * context.ring + 12 * context.hierarchical
+        count += 12 + 8 * context.ring
+        if context.hierarchical:
+            count += 12
     if job.model.experts:
         count += 30 + 6 * job.model.experts / layout.ep
     return count
 
 
 def output_layer_s(job: Job, layout: Layout, rates: Rates, loss_bytes: float) -> tuple[float, float]:
-    """The output layer with the loss, forward and backward, and its weight gradient alone. It never runs in FP8."""
+    """Returns the seconds of the output layer with the loss, forward and backward, and of its weight gradient alone.
+
+    That layer never runs in FP8.
+    """
     tokens, vocab = layout.tokens_per_micro_batch(job), job.model.vocab / layout.tp
     product = matmul_s(job, rates, tokens, job.model.hidden, vocab, fp8=False)
     return 3 * product + loss_bytes * tokens * vocab / rates.memory, product

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate import kernels
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.links import group, has_grace_cpu, left_exposed
-from nemo_overlap.plan.hardware import Gpu
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import Layout
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
+from nemo_overlap.plan.records.hardware import Gpu
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 
 
 class Traffic(NamedTuple):
-    """Seconds, forward and backward together."""
+    """The seconds of one kind of communication in a layer, forward and backward together."""
 
     total: float = 0
     exposed: float = 0
@@ -21,7 +21,10 @@ class Traffic(NamedTuple):
 
 
 class LayerTime(NamedTuple):
-    """Seconds. The pipeline, data parallelism, full recompute and offload have no bearing on any of them."""
+    """The seconds that one micro-batch spends in one layer.
+
+    The pipeline, data parallelism, full recompute and offload have no bearing on any of them.
+    """
 
     compute: float
     forward_compute: float
@@ -34,17 +37,25 @@ class LayerTime(NamedTuple):
 
 
 def layer_time(
-    job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: Constants, context: Context | None = None
+    job: Job,
+    gpu: Gpu,
+    layout: Layout,
+    tp_overlap: bool,
+    constants: Constants,
+    context: ContextParallelPlan | None = None,
 ) -> LayerTime:
-    context = context or Context(layout.cp)
+    context = context or ContextParallelPlan(layout.cp)
     rates = kernels.sustained_rates(job, gpu, constants)
     linears = kernels.linears_s(job, layout, rates)
     attention = kernels.attention_s(job, layout, rates, context.ring)
     count = kernels.kernel_count(job, layout, context)
     rest = kernels.elementwise_s(job, layout, rates) + count * kernels.KERNEL_S
-    rest += kernels.reordering_s(job, layout, rates) if context.ulysses > 1 else 0
+    if context.ulysses > 1:
+        rest += kernels.reordering_s(job, layout, rates)
     forward = sum(linears) + attention[0] + 0.4 * rest
-    compute = 3 * sum(linears) + sum(attention) + rest + attention[0] * (layout.recompute == "selective")
+    compute = 3 * sum(linears) + sum(attention) + rest
+    if layout.recompute == "selective":
+        compute += attention[0]
     traffic = {
         "tp": _tensor_traffic(job, gpu, layout, linears, tp_overlap, constants),
         "cp": _context_traffic(job, gpu, layout, context, attention, constants.drag),
@@ -92,7 +103,7 @@ def _tensor_traffic(
 
 
 def _context_traffic(
-    job: Job, gpu: Gpu, layout: Layout, context: Context, attention: tuple[float, float], drag: float
+    job: Job, gpu: Gpu, layout: Layout, context: ContextParallelPlan, attention: tuple[float, float], drag: float
 ) -> Traffic:
     if layout.cp == 1:
         return Traffic()
@@ -125,7 +136,10 @@ def _context_traffic(
 
 
 def _expert_traffic(job: Job, gpu: Gpu, layout: Layout) -> Traffic:
-    """Tokens go to their experts and back; with ETP they are gathered and scattered too. NeMo hides none of it."""
+    """Returns the time that tokens take to their experts and back.
+
+    With ETP they are gathered and scattered too. NeMo hides none of it.
+    """
     model = job.model
     if not model.experts:
         return Traffic()

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from nemo_overlap.plan.hardware import Gpu
-from nemo_overlap.plan.job import Job
+from nemo_overlap.plan.records.hardware import Gpu
+from nemo_overlap.plan.records.job import Job
 
 # From the NCCL measurements in stas00/ml-engineering 744d01e, network/README.md. They are not fitted.
 NVLINK_EFFICIENCY = 0.78  # ring collectives reach 75% to 82% of the quoted rate
@@ -24,7 +24,7 @@ class Group(NamedTuple):
     hop_s: float
 
     def gather_s(self, whole_bytes: float, calls: float = 1) -> float:
-        """An all-gather or a reduce-scatter, in so many calls; an all-reduce is one of each."""
+        """Returns the seconds of an all-gather or a reduce-scatter in so many calls. An all-reduce is one of each."""
         return (self.size - 1) * (whole_bytes / (self.size * self.ring_rate) + calls * self.hop_s)
 
     def send_s(self, sent_bytes: float) -> float:
@@ -36,7 +36,10 @@ class Group(NamedTuple):
 
 
 def group(job: Job, gpu: Gpu, size: int, stride: int) -> Group:
-    """`size` ranks, `stride` apart. Megatron orders ranks by TP, CP, DP, PP, and for experts by ETP, EP, DP, PP."""
+    """Returns the links of a group of `size` ranks that are `stride` apart.
+
+    Megatron orders ranks by TP, CP, DP, PP, and for experts by ETP, EP, DP, PP.
+    """
     span, reach = size * stride, gpu.nvlink_reach(job.gpus_per_node)
     near_rate = gpu.nvlink_gb_per_s * 1e9 * NVLINK_EFFICIENCY
     if not near_rate or (reach < span and reach < job.gpus_per_node):
@@ -49,7 +52,7 @@ def group(job: Job, gpu: Gpu, size: int, stride: int) -> Group:
 
 
 def on_nvlink(job: Job, gpu: Gpu, span: int) -> bool:
-    """Whether every run of `span` consecutive ranks shares an NVLink domain."""
+    """Returns whether every run of `span` consecutive ranks shares an NVLink domain."""
     return bool(gpu.nvlink_gb_per_s) and _within(job, gpu, span, gpu.nvlink_reach(job.gpus_per_node))
 
 
@@ -63,10 +66,10 @@ def has_grace_cpu(gpu: Gpu) -> bool:
 
 
 def host_rate(gpu: Gpu) -> float:
-    """Bytes a second to the host's memory."""
+    """Returns the bytes a second that a GPU moves to the host's memory."""
     return GRACE_MEMORY_RATE if has_grace_cpu(gpu) else PCIE_RATE
 
 
 def left_exposed(transfer_s: float, compute_s: float, drag: float) -> float:
-    """What a transfer adds to the compute beside it: its excess, and the SMs and bandwidth that it takes meanwhile."""
+    """Returns the seconds that a transfer adds to the compute beside it: its excess, and its drag on that compute."""
     return max(0.0, transfer_s - compute_s) + drag * min(transfer_s, compute_s)

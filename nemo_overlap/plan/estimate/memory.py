@@ -1,9 +1,7 @@
 """Peak memory of the worst rank."""
 
-from dataclasses import dataclass
 from math import inf
 
-from nemo_overlap.plan.context_topology import Context
 from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, mlp_gradient_bytes, stage_bytes
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.stages import (
@@ -17,39 +15,18 @@ from nemo_overlap.plan.estimate.stages import (
     stage_at,
     value_bytes,
 )
-from nemo_overlap.plan.hardware import Gpu
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import Layout
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
+from nemo_overlap.plan.records.estimate import CONTEXT_GIB, FRAGMENTATION, Memory
+from nemo_overlap.plan.records.hardware import CPU, Gpu
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 
 GIB = 2**30
-FRAGMENTATION = 0.09  # the measured peaks reserve 3% to 9% more than they allocate, and a job must survive the worst
-CONTEXT_GIB = 3.0  # the CUDA context, libraries and NCCL's buffers: an allowance, not a measurement
 HOST_GIB = 200  # assumed free for each GPU's offloaded activations
 
 
-@dataclass(frozen=True)
-class Memory:
-    """In GiB."""
-
-    weights: float
-    gradients: float
-    optimizer: float
-    activations: float
-    logits: float
-    userbuffers: float
-
-    @property
-    def total_gib(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.userbuffers
-
-    @property
-    def with_head_room_gib(self) -> float:
-        return with_head_room_gib(self.total_gib)
-
-
-def with_head_room_gib(tensors_gib: float) -> float:
-    """What a GPU must have, to hold that much in tensors."""
-    return tensors_gib * (1 + FRAGMENTATION) + CONTEXT_GIB
+def can_estimate(job: Job, gpu: Gpu) -> bool:
+    return job.model.is_standard_transformer and not job.adapters and gpu is not CPU
 
 
 def fits(memory: Memory, gpu: Gpu) -> bool:
@@ -60,8 +37,10 @@ def host_holds_offload(job: Job, layout: Layout) -> bool:
     return layout.offload_layers * layer_bytes(job, layout) <= HOST_GIB * GIB
 
 
-def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float, context: Context | None) -> float:
-    """A cheap upper bound on the layers' worth of activations that fit on one of `pp` stages, without FSDP."""
+def room_for_layers(
+    job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float, context: ContextParallelPlan | None
+) -> float:
+    """Gives a cheap upper bound on the layers' worth of activations that fit on one of `pp` stages, without FSDP."""
     if not gpu.memory_gib:
         return inf
     model = job.model
@@ -72,7 +51,7 @@ def room_for_layers(job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: f
 
 
 def estimate_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps) -> Memory:
-    """The peak of the fullest stage."""
+    """Estimates the peak of the fullest stage."""
     return _fullest(job, gpu, layout, overlaps, distinct_stages(job, layout))
 
 
@@ -100,7 +79,7 @@ def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: lis
 
 
 def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[float, float, float]:
-    """Weights, gradients and optimizer state."""
+    """Returns the bytes of weights, gradients and optimizer state."""
     value, gradient, gathered = value_bytes(job), gradient_bytes(job), gathered_weight_bytes(job)
     linear, layer = stage.dense + stage.experts, sum(layer_parameters(job, layout))
     shard = (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
@@ -114,16 +93,17 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     weights = linear * (gathered + copies) + stage.embeddings * value
     # Autograd is handed a stand-in gradient for each shape of weight, beside the buffer that holds the real ones.
     stand_ins = layer - layer_parameters(job, layout)[1] * (1 - layout.ep / max(job.model.experts, 1))
-    stand_ins += embedding_parameters(job, layout) * stage.last
+    if stage.last:
+        stand_ins += embedding_parameters(job, layout)
     gradients = (linear + stage.embeddings) * gradient + stand_ins * value
-    precision_aware = job.knobs.use_precision_aware_optimizer is not False
+    precision_aware = job.config.use_precision_aware_optimizer is not False
     remainders = precision_aware and job.precision == "bf16" and job.distributed_optimizer
     master = 0 if job.precision == "fp32" else 2 if remainders else 4
     return weights, gradients, (shard if job.distributed_optimizer else linear + stage.embeddings) * (8 + master)
 
 
 def _fp8_copy_bytes(job: Job, gpu: Gpu) -> float:
-    """For each weight, beside the form in which it is gathered."""
+    """Returns the bytes that FP8 adds for each weight, beside the form in which it is gathered."""
     if job.precision == "mxfp8":
         return 2 * (1 + 1 / 32)  # by rows and by columns, each with its scales
     if job.precision != "fp8":
@@ -134,11 +114,11 @@ def _fp8_copy_bytes(job: Job, gpu: Gpu) -> float:
 
 
 def _uses_te_cross_entropy(job: Job) -> bool:
-    if not job.te_layers or job.deterministic or job.knobs.cross_entropy_loss_fusion is False:
+    if not job.te_layers or job.deterministic or job.config.cross_entropy_loss_fusion is False:
         return False
-    if job.knobs.cross_entropy_fusion_impl is None:  # our recipes take it for benchmarks only
+    if job.config.cross_entropy_fusion_impl is None:  # our recipes take it for benchmarks only
         return job.synthetic_data or not job.recipe
-    return job.knobs.cross_entropy_fusion_impl == "te"
+    return job.config.cross_entropy_fusion_impl == "te"
 
 
 def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
@@ -156,5 +136,5 @@ def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
 
 
 def _userbuffer_bytes(job: Job, layout: Layout) -> float:
-    """TE 2.7's twelve buffers; in FP8, the eight for all-gathers take one byte an element."""
+    """Sizes TE 2.7's twelve buffers. In FP8, the eight for all-gathers take one byte an element."""
     return layout.tokens_per_micro_batch(job) * job.model.hidden * (16 if job.fp8 else 24)

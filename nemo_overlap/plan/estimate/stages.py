@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from nemo_overlap.plan.job import Job
-from nemo_overlap.plan.layout import Layout
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 
 
 class Stage(NamedTuple):
@@ -17,7 +17,7 @@ class Stage(NamedTuple):
 
 
 def layer_parameters(job: Job, layout: Layout) -> tuple[float, float]:
-    """Of one layer on one rank: outside the experts, and in them."""
+    """Counts those of one layer on one rank: outside the experts, and in them."""
     model = job.model
     if not model.experts:
         return (model.attention_parameters + model.mlp_parameters) / layout.tp, 0
@@ -25,7 +25,7 @@ def layer_parameters(job: Job, layout: Layout) -> tuple[float, float]:
 
 
 def embedding_parameters(job: Job, layout: Layout) -> float:
-    """Of the embedding, or of the output layer, on one rank."""
+    """Counts those of the embedding, or of the output layer, on one rank."""
     return job.model.vocab * job.model.hidden / layout.tp
 
 
@@ -34,15 +34,15 @@ def expert_replicas(layout: Layout) -> int:
 
 
 def stage_at(job: Job, layout: Layout, rank: int) -> Stage:
-    pp, knobs = layout.pp, job.knobs
-    first, last = knobs.num_layers_in_first_pipeline_stage, knobs.num_layers_in_last_pipeline_stage
-    middle = (layout.pipeline_slots(job) - (first or 0) - (last or 0)) / max(1, pp - bool(first) - bool(last))
+    pp, first, last = layout.pp, layout.first_stage_layers, layout.last_stage_layers
+    ends = [layers for layers in (first, last) if layers]
+    middle = (layout.pipeline_slots(job) - sum(ends)) / max(1, pp - len(ends))
     if pp == 1:
         layers, embeddings = float(job.model.layers), 1 if job.model.tied_embeddings else 2
     elif rank == 0:
-        layers, embeddings = first or middle - layout.embedding_as_layer, 1
+        layers, embeddings = first or middle - int(layout.embedding_as_layer), 1
     elif rank == pp - 1:
-        layers, embeddings = last or middle - layout.loss_as_layer, 1
+        layers, embeddings = last or middle - int(layout.loss_as_layer), 1
     else:
         layers, embeddings = middle, 0
     dense, experts = layer_parameters(job, layout)
@@ -51,7 +51,7 @@ def stage_at(job: Job, layout: Layout, rank: int) -> Stage:
 
 
 def distinct_stages(job: Job, layout: Layout) -> list[Stage]:
-    """The first stage, the second and the last. The others do the second's work with fewer micro-batches in flight."""
+    """Returns the first stage, the second and the last. The others do the second's work, with less in flight."""
     return [stage_at(job, layout, rank) for rank in sorted({0, min(1, layout.pp - 1), layout.pp - 1})]
 
 
@@ -60,7 +60,7 @@ def recomputed_layers(stage: Stage, layout: Layout) -> float:
 
 
 def value_bytes(job: Job) -> int:
-    """Of a weight or an activation that is not in FP8."""
+    """Sizes a weight or an activation that is not in FP8."""
     return 4 if job.precision == "fp32" else 2
 
 
@@ -69,5 +69,5 @@ def gradient_bytes(job: Job) -> int:
 
 
 def gathered_weight_bytes(job: Job) -> int:
-    """Of a layer's weight as data parallelism gathers it. MXFP8 gathers in bf16 and quantises afterwards."""
-    return 1 if job.precision == "fp8" and job.knobs.fp8_param_gather is not False else value_bytes(job)
+    """Sizes a layer's weight as data parallelism gathers it. MXFP8 gathers in bf16 and quantises afterwards."""
+    return 1 if job.precision == "fp8" and job.config.fp8_param_gather is not False else value_bytes(job)

@@ -1,6 +1,6 @@
 """Context parallelism in a live trainer: its process groups, and the attention that uses them."""
 
 from nemo_overlap.training.context.groups import NCCL_NAMES
-from nemo_overlap.training.context.lifecycle import destroy, keep_out_of_checkpoints, prepare
+from nemo_overlap.training.context.lifecycle import ContextParallelism
 
-__all__ = ["NCCL_NAMES", "destroy", "keep_out_of_checkpoints", "prepare"]
+__all__ = ["NCCL_NAMES", "ContextParallelism"]

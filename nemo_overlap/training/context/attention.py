@@ -25,7 +25,10 @@ def unsupported(what: str, way_out: str) -> JobError:
 
 
 def attend(query: Any, key: Any, value: Any, own: RankGroups, scale: float | None = None) -> Any:
-    """All are [tokens, batch, heads, channels], and hold this rank's two chunks of Megatron's balanced split."""
+    """Returns the attention of this rank's queries over the whole sequence.
+
+    All tensors are [tokens, batch, heads, channels], and hold this rank's two chunks of Megatron's balanced split.
+    """
     if own.ulysses is not None:
         query, key, value = (split_heads(tensor, own.ulysses) for tensor in (query, key, value))
     output = ring_attention(query, key, value, Route(own), scale)
@@ -33,7 +36,7 @@ def attend(query: Any, key: Any, value: Any, own: RankGroups, scale: float | Non
 
 
 class ContextParallelAttention(torch.nn.Module):
-    """It has no state, and looks its groups up on each call: a model outlives the stage that built it."""
+    """Runs `attend` as a layer's core attention. It looks its groups up on each call, since a model outlives them."""
 
     def __init__(
         self,
@@ -49,7 +52,8 @@ class ContextParallelAttention(torch.nn.Module):
         pg_collection: Any = None,
     ) -> None:
         super().__init__()
-        if dropout := config.attention_dropout if attention_dropout is None else attention_dropout:
+        dropout = config.attention_dropout if attention_dropout is None else attention_dropout
+        if dropout:
             raise unsupported(f"attention_dropout={dropout}", "Set it to 0")
         if config.window_size:
             raise unsupported(f"window_size={config.window_size}", "Remove it")
@@ -95,7 +99,10 @@ def _require_causal(mask_type: Any) -> None:
 
 
 def _require_causal_tensor(mask: Any, tokens: int, own: RankGroups) -> None:
-    """Megatron's local attention obeys the data's mask, which may also separate documents. Each is read only once."""
+    """Refuses a mask that is not the causal one. Each mask is read only once.
+
+    Megatron's local attention obeys the data's mask, which may also separate documents.
+    """
     if _checked_masks.get(id(mask)) is mask:
         return
     size = own.context.size

@@ -11,7 +11,7 @@ _aten = torch.ops.aten
 
 
 def forward(query: Any, key: Any, value: Any, causal: bool, scale: float | None) -> tuple[Any, Any, list[Any]]:
-    """The output, the log-sum-exp of the scores as [tokens, batch, heads], and a state that `backward` wants."""
+    """Returns the output, the log-sum-exp of the scores as [tokens, batch, heads], and a state for `backward`."""
     inputs = map(_heads_first, (query, key, value))
     if query.device.type == "cpu":
         output, log_sum, *state = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal, scale=scale)
@@ -30,7 +30,10 @@ def backward(
     causal: bool,
     scale: float | None,
 ) -> list[Any]:
-    """This block's share of the gradients of query, key and value, given the output and log-sum-exp of all blocks."""
+    """Returns this block's share of the gradients of query, key and value.
+
+    `output` and `log_sum` are those of all blocks.
+    """
     tensors = (*map(_heads_first, (gradient, *inputs, output)), log_sum.movedim(0, 2).contiguous())
     if output.device.type == "cpu":
         shares = _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)

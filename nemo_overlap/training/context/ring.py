@@ -17,7 +17,7 @@ def ring_attention(query: Any, key: Any, value: Any, route: Route, scale: float 
 
 
 def _visible(member: int, owner: int, tokens: int) -> tuple[slice, slice]:
-    """The member's queries that see any of the owner's keys, and those keys."""
+    """Returns the member's queries that see any of the owner's keys, and those keys."""
     whole, early, late = slice(None), slice(tokens // 2), slice(tokens // 2, None)
     if owner == member:
         return whole, whole
@@ -25,12 +25,12 @@ def _visible(member: int, owner: int, tokens: int) -> tuple[slice, slice]:
 
 
 def _widened(tensor: Any) -> Any:
-    """Sums over many blocks would lose too much in 16 bits."""
+    """Returns the tensor in at least fp32. Sums over many blocks would lose too much in 16 bits."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class _RingAttention(torch.autograd.Function):
-    """Saves only this rank's own block: the backward pass sends the blocks round again."""
+    """Attends over a ring. It saves only this rank's own block, and the backward pass sends the blocks round again."""
 
     @staticmethod
     def forward(ctx: Any, query: Any, own_block: Any, route: Route, scale: float | None) -> Any:
@@ -65,5 +65,6 @@ class _RingAttention(torch.autograd.Function):
                 total.add_(share)
             if route.length > 1:
                 arriving = route.pass_gradient(step, block_gradient)
-        block_gradient = arriving.wait() if arriving else block_gradient
+        if arriving:
+            block_gradient = arriving.wait()
         return query_gradient.to(query.dtype), block_gradient.to(own_block.dtype), None, None

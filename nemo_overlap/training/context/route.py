@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from nemo_overlap.plan.context_topology import Groups
+from nemo_overlap.plan.records.context_parallel import Groups
 from nemo_overlap.training.context.groups import RankGroups
 
 # Gloo matches messages by tag. NCCL goes by their order, which is the same on every rank.
@@ -32,7 +32,7 @@ class Hop(NamedTuple):
     to: int
     source: int
     groups: list[Any]
-    sends_on: int  # with twin groups, neighbours send on different ones
+    sends_on: int  # with send/receive groups, neighbours send on different ones
     receives_on: int
 
     def start(self, outgoing: Any, tag: int) -> Transfer:
@@ -40,14 +40,18 @@ class Hop(NamedTuple):
         works: list[Any] = []
         # Every rank takes the groups in one order, and what shares a group is one batch; NCCL may deadlock otherwise.
         for index, group in enumerate(self.groups):
-            batch = [dist.P2POp(dist.irecv, incoming, self.source, group, tag)] * (index == self.receives_on)
-            batch += [dist.P2POp(dist.isend, outgoing, self.to, group, tag)] * (index == self.sends_on)
-            works += dist.batch_isend_irecv(batch) if batch else []
+            batch = []
+            if index == self.receives_on:
+                batch.append(dist.P2POp(dist.irecv, incoming, self.source, group, tag))
+            if index == self.sends_on:
+                batch.append(dist.P2POp(dist.isend, outgoing, self.to, group, tag))
+            if batch:
+                works += dist.batch_isend_irecv(batch)
         return Transfer(works, outgoing, incoming)
 
 
 class Route:
-    """A plain ring is taken as a double ring with windows of one."""
+    """Passes blocks and their gradients round this rank's ring. A plain ring is a double ring with windows of one."""
 
     def __init__(self, own: RankGroups) -> None:
         context = own.context
@@ -64,7 +68,7 @@ class Route:
         return self._width * self._windows
 
     def blocks(self, block: Any) -> Iterator[tuple[int, Any]]:
-        """Each member's index and block, this rank's first. The next is in flight while the caller works on one."""
+        """Yields each member's index and block, this rank's first. The next travels while the caller works on one."""
         window, offset = divmod(self.index, self._width)
         for lap in range(self._windows):
             # The slow link between windows gets a whole lap's time.
@@ -76,8 +80,10 @@ class Route:
                     block = arriving.wait()
 
     def pass_gradient(self, step: int, gradient: Any) -> Transfer:
-        """To the rank that has this step's block at the next step; after the last step, that is its owner."""
-        return (self._around if (step + 1) % self._width else self._gradient_onward).start(gradient, _GRADIENT)
+        """Sends a gradient to the rank that gets this step's block next. After the last step, that is its owner."""
+        ends_a_lap = (step + 1) % self._width == 0
+        hop = self._gradient_onward if ends_a_lap else self._around
+        return hop.start(gradient, _GRADIENT)
 
 
 def _hop(own: RankGroups, cycles: Groups, groups: list[Any]) -> Hop:

@@ -1,7 +1,6 @@
 """Puts our attention into whatever layer spec a model has."""
 
 import copy
-import inspect
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
@@ -9,8 +8,9 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+from nemo_overlap.training.access import get
 from nemo_overlap.training.context.attention import ContextParallelAttention, unsupported
-from nemo_overlap.training.fields import get
+from nemo_overlap.training.layer_spec import build_spec
 
 
 class WithContextAttention:
@@ -18,7 +18,6 @@ class WithContextAttention:
 
     def __init__(self, original: Any) -> None:
         self.original = original
-        self.__name__ = get(original, "__name__", "")  # the rules tell Megatron's local layers by it
 
     @classmethod
     def around(cls, config: Any) -> "WithContextAttention":
@@ -27,9 +26,7 @@ class WithContextAttention:
         return cls(original)
 
     def __call__(self, config: Any, vp_stage: int | None = None) -> Any:
-        spec = self.original
-        if not isinstance(spec, ModuleSpec | TransformerBlockSubmodules):
-            spec = spec(config, vp_stage=vp_stage) if "vp_stage" in inspect.signature(spec).parameters else spec(config)
+        spec = build_spec(self.original, config, vp_stage)
         if isinstance(spec, TransformerBlockSubmodules):
             return _replaced(spec, ["layer_specs"], [_in_layer(layer) for layer in spec.layer_specs])
         return _in_layer(spec)
@@ -40,7 +37,8 @@ def _in_layer(layer: Any) -> Any:
     core = layer
     for name in path:
         core = get(core, name)
-    core = core.module if isinstance(core, ModuleSpec) else core
+    if isinstance(core, ModuleSpec):
+        core = core.module
     # Any other class, a subclass too, computes something of its own, which ours would silently drop.
     if core not in (DotProductAttention, TEDotProductAttention, ContextParallelAttention):
         found = f"a layer whose core attention is {get(core, '__name__', core)}"
@@ -49,7 +47,7 @@ def _in_layer(layer: Any) -> Any:
 
 
 def _replaced(node: Any, path: list[str], value: Any) -> Any:
-    """A copy: the user's spec may be shared with other models."""
+    """Returns a copy of `node` with `value` at `path`. The user's spec may be shared with other models."""
     if not path:
         return value
     changed = copy.copy(node)

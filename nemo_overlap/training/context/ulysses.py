@@ -11,17 +11,17 @@ import torch.distributed as dist
 
 
 def split_heads(tensor: Any, group: Any) -> Any:
-    """[tokens, batch, heads, channels] to [n x tokens, batch, heads / n, channels]."""
+    """Turns [tokens, batch, heads, channels] into [n x tokens, batch, heads / n, channels]."""
     return _Trade.apply(tensor, group, _to_heads, _to_sequence)
 
 
 def split_sequence(tensor: Any, group: Any) -> Any:
-    """The inverse of `split_heads`."""
+    """Undoes `split_heads`."""
     return _Trade.apply(tensor, group, _to_sequence, _to_heads)
 
 
 class _Trade(torch.autograd.Function):
-    """It only moves elements, so its gradient moves them back."""
+    """Runs an all-to-all under autograd. It only moves elements, so its gradient moves them back."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Any, group: Any, there: Any, back: Any) -> Any:

@@ -1,0 +1,71 @@
+"""Mistakes that only a recipe's graph shows."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from nemo.collections import llm
+from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
+
+from nemo_overlap.graph.pieces import callbacks_of
+from nemo_overlap.plan.findings import Finding, error, suggest, warning
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
+from nemo_overlap.training.callback import CommOverlapCallback
+from nemo_overlap.training.configs import NemoConfigs
+
+
+def graph_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
+    yield from _strategy_findings(configs)
+    yield from _callback_findings(graph, configs)
+    yield from _fine_tuning_errors(configs)
+
+
+def _fine_tuning_errors(configs: NemoConfigs) -> Iterator[Finding]:
+    if not is_a(configs.data, llm.FineTuningDataModule) or (configs.read(*Layout.cp.targets) or 1) == 1:
+        return
+    averages = configs.read(*RecipeSettings.average_in_collective.targets)
+    if averages or not get(configs.config, "calculate_per_token_loss"):
+        message = (
+            "In fine-tuning with CP, all of a rank's tokens can be masked, so NeMo insists on a loss for each token. "
+            "Set model.config.calculate_per_token_loss=True and trainer.strategy.ddp.average_in_collective=False."
+        )
+        yield error("cp-fine-tuning", message)
+
+
+def _strategy_findings(configs: NemoConfigs) -> Iterator[Finding]:
+    # MegatronStrategy hands any argument that it does not know to PyTorch's DDP, which it never builds.
+    known = [
+        name
+        for kind in (
+            *inspect.getmro(class_of(configs.strategy))[:-1],
+            DDPStrategy,
+            torch.nn.parallel.DistributedDataParallel,
+        )
+        for name in inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+    ]
+    for name in explicit_arguments(configs.strategy):
+        if name not in (*known, "ckpt_include_optimizer"):  # dozens of NeMo's own recipes still pass that one
+            report = warning if name == "expert_tensor_model_parallel_size" else error  # as its Llama 4 recipes do
+            message = f"trainer.strategy.{name} is not a setting, and would be ignored. {suggest(name, known)}"
+            yield report("unknown-key", message)
+
+
+def _callback_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
+    own = callbacks_of(graph, CommOverlapCallback)
+    count = len(own + callbacks_of(graph, MegatronCommOverlapCallback))
+    if count > 1:
+        message = f"The trainer has {count} overlap callbacks, and the last overwrites the others. Keep one."
+        report = error if own else warning
+        yield report("overlap-callbacks", message)
+    gathers = get(configs.ddp, OverlapSettings.overlap_param_gather.name)
+    if count == 0 and gathers and not get(configs.ddp, OverlapSettings.overlap_grad_reduce.name):
+        message = "Megatron supports ddp.overlap_param_gather only with overlap_grad_reduce. Turn both on, or both off."
+        yield warning("param-overlap-needs-grad-overlap", message)
+    if count == 0 and get(configs.config, OverlapSettings.tp_comm_overlap.name):
+        message = "model.config.tp_comm_overlap=True, but no callback creates userbuffers. Use with_overlap(recipe)."
+        yield error("overlap-callbacks", message)

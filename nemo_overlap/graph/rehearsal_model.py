@@ -1,0 +1,86 @@
+"""Turns one of our recipes into a small model that CPU ranks can train."""
+
+from typing import Any
+
+import fiddle as fdl
+import nemo_run as run
+import torch
+
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.rehearsal.data import CountingData
+from nemo_overlap.rehearsal.emulated import emulated_accelerator, emulated_layers
+from nemo_overlap.rehearsal.layers import cpu_layer_spec
+from nemo_overlap.rehearsal.progress import Progress
+from nemo_overlap.rehearsal.trainer import RehearsalTrainer
+
+_STEPS = 20
+_LEARNING_RATE = 1e-2
+_NEEDS_A_GPU = (
+    *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
+    *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
+    "use_transformer_engine_full_layer_spec",
+    "deallocate_pipeline_outputs",  # gloo may still be sending the output that this frees
+)
+
+
+def shrink(graph: Any, job: Job, options: RunOptions, fsdp: bool) -> None:
+    _shrink_model(graph.model.config, job, options)
+    if job.emulated:
+        _use_the_emulated_gpu(graph, None if fsdp else options.seed)  # FSDP draws the weights as it shards each layer
+    else:
+        _use_the_cpu(graph, options.seed)
+
+    if job.synthetic_data:
+        fdl.update_callable(graph.data, CountingData)
+    else:
+        graph.data.split = "100,0,0"  # a small file has too few documents to share out
+    fdl.assign(graph.data, num_workers=0, pin_memory=False)
+
+    trainer, steps = graph.trainer, options.max_steps or _STEPS
+    fdl.update_callable(trainer, RehearsalTrainer)
+    fdl.assign(trainer, max_steps=steps, val_check_interval=steps, logger=False)
+    fdl.assign(trainer, enable_progress_bar=False, enable_model_summary=False)
+    trainer.callbacks.append(run.Config(Progress))
+    graph.log.tensorboard = None
+
+    lr = options.lr or _LEARNING_RATE
+    graph.optim.config.lr = lr
+    fdl.assign(graph.optim.lr_scheduler, warmup_steps=0, min_lr=lr / 10)
+
+
+def _shrink_model(config: Any, job: Job, options: RunOptions) -> None:
+    model = job.model
+    fdl.assign(
+        config,
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        ffn_hidden_size=model.ffn,
+        num_moe_experts=model.experts or None,
+        vocab_size=None if options.tokenizer else model.vocab,
+        hidden_dropout=0.0,  # NeMo saves no random state, so with dropout no run would resume exactly
+        attention_dropout=0.0,
+    )
+
+
+def _use_the_cpu(graph: Any, seed: int) -> None:
+    fdl.assign(
+        graph.model.config,
+        **dict.fromkeys(_NEEDS_A_GPU, False),
+        params_dtype=torch.float32,
+        bf16=False,
+        use_cpu_initialization=True,
+        gradient_accumulation_fusion=True,  # the stand-in has Apex's kernel, which deferral needs
+        transformer_layer_spec=run.Partial(cpu_layer_spec, seed=seed),
+    )
+    graph.trainer.accelerator = "cpu"
+    graph.trainer.strategy.process_group_backend = "gloo"
+
+
+def _use_the_emulated_gpu(graph: Any, seed: int | None) -> None:
+    graph.model.config.transformer_layer_spec = run.Config(emulated_layers, seed=seed)
+    graph.model.config.use_cpu_initialization = seed is not None
+    graph.trainer.accelerator = run.Config(emulated_accelerator)

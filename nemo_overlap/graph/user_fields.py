@@ -1,0 +1,47 @@
+"""Finds the fields of one of our recipes that the user has overridden."""
+
+import functools
+from typing import Any
+
+from nemo_overlap.graph.apply import FOLLOWING_FIELDS, WRITTEN_BY_PLAN
+from nemo_overlap.graph.build import build_recipe
+from nemo_overlap.graph.pieces import require_configs
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.setting import Setting, Target, settings_of
+from nemo_overlap.recipes import RECIPES
+from nemo_overlap.training.access import explicit_arguments
+from nemo_overlap.training.configs import NemoConfigs, path_of
+from nemo_overlap.training.recipe_note import RecipeNote
+
+_WRITTEN_SETTINGS = (*settings_of(Job), *settings_of(Layout), *settings_of(RecipeSettings))
+
+
+def find_user_fields(configs: NemoConfigs, note: RecipeNote) -> list[str]:
+    """Lists the overridden ones among the fields that a plan writes.
+
+    Fiddle's history tells an override from the plan's value, even an equal one. A recipe that was saved and loaded has
+    no history, and is compared with what the factory makes of the same keys.
+    """
+
+    @functools.cache
+    def untouched() -> NemoConfigs:
+        return require_configs(build_recipe(RECIPES[note.name], note.keys))
+
+    def overridden(target: Target) -> bool:
+        piece = configs.piece(target)
+        if target.field not in explicit_arguments(piece):
+            return False
+        if entries := piece.__argument_history__.get(target.field):
+            return bool(entries[-1].location != WRITTEN_BY_PLAN)
+        if note.user_fields is not None:
+            return False  # submitted before: the note is complete, and the rest is that submission's plan
+        return bool(configs.read(target) != untouched().read(target))
+
+    targets = {*FOLLOWING_FIELDS, *(target for setting in _WRITTEN_SETTINGS for target in setting.targets)}
+    return sorted({*(note.user_fields or ()), *map(path_of, filter(overridden, targets))})
+
+
+def overridden_settings(user_fields: list[str]) -> list[Setting[Any]]:
+    return [setting for setting in _WRITTEN_SETTINGS if any(path_of(each) in user_fields for each in setting.targets)]

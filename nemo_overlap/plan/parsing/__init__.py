@@ -1,0 +1,1 @@
+"""From text and files, as people write them, to clean values."""

@@ -1,0 +1,90 @@
+"""What the models of memory and time predict."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+FRAGMENTATION = 0.09  # the measured peaks reserve 3% to 9% more than they allocate, and a job must survive the worst
+CONTEXT_GIB = 3.0  # the CUDA context, libraries and NCCL's buffers: an allowance, not a measurement
+
+
+def with_head_room_gib(tensors_gib: float) -> float:
+    """Returns what a GPU must have, to hold that much in tensors."""
+    return tensors_gib * (1 + FRAGMENTATION) + CONTEXT_GIB
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One rank's peak, in GiB."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    logits: float
+    userbuffers: float
+
+    @property
+    def total_gib(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.userbuffers
+
+    @property
+    def with_head_room_gib(self) -> float:
+        return with_head_room_gib(self.total_gib)
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds of one step, on the slowest stage."""
+
+    compute_s: float  # with recompute
+    bubble_s: float
+    total_s: dict[str, float]  # communication, by tp, pp, dp, cp and ep
+    exposed_s: dict[str, float]  # what each adds to the step, its drag on the compute beside it included
+    launch_s: float  # the GPU waits for the host
+    offload_s: float
+    optimizer_s: float
+    stragglers_s: float
+    step_s: float
+    tokens_per_s_per_gpu: float
+    mfu: float
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """Splits `step_s` by where it goes."""
+        return {
+            "compute": self.compute_s,
+            "bubble": self.bubble_s,
+            **self.exposed_s,
+            "launch": self.launch_s,
+            "offload": self.offload_s,
+            "optimizer": self.optimizer_s,
+            "stragglers": self.stragglers_s,
+        }
+
+
+@dataclass(frozen=True)
+class Estimate:
+    memory: Memory | None = None  # None for a job that cannot run, or that the models do not describe
+    step: StepTime | None = None  # also None for a GPU without a quoted rate
+    median_error: float = 0.0  # of the step time, on published runs
+    p90_error: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        memory, step = self.memory, self.step
+        stored: dict[str, Any] = {
+            "tokens_per_s_per_gpu": step.tokens_per_s_per_gpu if step else None,
+            "step_s": step.step_s if step else None,
+            "mfu": step.mfu if step else None,
+            "peak_memory_gib": memory.total_gib if memory else None,
+        }
+        if memory:
+            stored |= {"memory_gib": asdict(memory), "memory_with_head_room_gib": memory.with_head_room_gib}
+        if step:
+            stored |= {
+                "step_parts_s": step.parts,
+                "communication_s": step.total_s,
+                "exposed_communication_s": step.exposed_s,
+                "median_error": self.median_error,
+                "p90_error": self.p90_error,
+            }
+        return stored

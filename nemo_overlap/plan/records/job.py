@@ -1,0 +1,171 @@
+"""What is to be trained: everything that is fixed at submission, whichever GPU the job lands on."""
+
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+from nemo_overlap.plan.parsing.values import boolean, choice, count, positive
+from nemo_overlap.plan.records.hardware import Precision, gpu_key
+from nemo_overlap.plan.records.observed_config import ObservedConfig
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.setting import REQUIRED, Setting, Target, declares_settings, setting
+
+MAX_GPUS = 1024**2
+SIZE = count(1, MAX_GPUS)
+FULL_PRECISION: Precision = "fp32"  # of a plain rehearsal, or of another recipe; no key names it
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    ffn: int  # of one expert, where there are experts
+    vocab: int  # with padding
+    gated_mlp: bool = False
+    experts: int = 0
+    experts_per_token: int = 0
+    tied_embeddings: bool = False
+    head_dim: int = 128
+    # The embedding and the loss may each take a layer's place in the pipeline (126 + 2 layers over 8 stages).
+    ends_count_as_layers: bool = False
+    # False where these numbers do not describe the work (adapters, latent attention, Mamba): then nothing is estimated.
+    is_standard_transformer: bool = True
+
+    @property
+    def attention_parameters(self) -> int:
+        """Counts those of one layer."""
+        return 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
+
+    @property
+    def mlp_parameters(self) -> int:
+        """Counts those of one layer's MLP, or of one expert."""
+        return (3 if self.gated_mlp else 2) * self.hidden * self.ffn
+
+    @property
+    def parameters(self) -> int:
+        layer = self.attention_parameters + self.mlp_parameters * max(self.experts, 1)
+        return self.layers * layer + (1 if self.tied_embeddings else 2) * self.vocab * self.hidden
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A layout that NVIDIA measured, with the run that it was measured in."""
+
+    gpu: str
+    precision: Precision
+    gpus: int
+    global_batch_size: int
+    source: str
+    layout: Pins  # the settings of Layout that the source states
+
+
+@declares_settings
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    num_nodes: Setting[int] = setting(
+        REQUIRED, SIZE, to=("trainer",), doc="Nodes", when_unset="The executor's; else by the recipe's GPU count"
+    )
+    gpus_per_node: Setting[int] = setting(
+        REQUIRED,
+        count(1, 1024),
+        to=(Target("trainer", "devices"),),
+        name="num_gpus_per_node",
+        doc="GPUs on each node",
+        when_unset="The executor's; else the GPU's usual number",
+    )
+    global_batch_size: Setting[int] = setting(
+        REQUIRED,
+        count(1, 2**30),
+        to=("data",),
+        kept="mathematics",
+        doc="Samples in a step",
+        when_unset="The recipe's, scaled by the GPU count",
+    )
+    seq_length: Setting[int] = setting(
+        REQUIRED, count(1, 2**26), kept="mathematics", doc="Tokens in a sample", when_unset="The recipe's"
+    )
+    precision: Setting[Precision] = setting(
+        "bf16",
+        choice(*(each for each in get_args(Precision) if each != FULL_PRECISION)),
+        kept="mathematics",
+        doc="`bf16`, `fp16`, `fp8` (delayed scaling) or `mxfp8`",
+    )
+    grad_reduce_in_fp32: Setting[bool] = setting(
+        False, boolean, kept="mathematics", doc="Gradients in fp32, which takes memory that NVIDIA's layouts may lack"
+    )
+    gpu: Setting[str] = setting(
+        "auto", gpu_key, doc="A key such as `h100`, or the name that `nvidia-smi` prints. With `auto` the node decides"
+    )
+    link_gbps: Setting[float | None] = setting(
+        None, positive, callback=True, doc="The network's rate for each GPU", when_unset="The hardware table's"
+    )
+    memory_check: Setting[bool] = setting(
+        True, boolean, callback=True, doc="`false` lets a job run that is estimated not to fit"
+    )
+    deterministic: Setting[bool] = setting(False, boolean, doc="Make the run repeatable to the bit, at a cost in speed")
+    startup_timeout_s: Setting[int] = setting(
+        1800, count(1, 86_400), doc="Seconds that a collective may wait until training runs"
+    )
+    rehearsal: Setting[bool] = setting(
+        False, boolean, name="rehearse", doc="Train a small model of the recipe on the CPU"
+    )
+    emulated: Setting[bool] = setting(
+        False,
+        boolean,
+        name="emulate",
+        doc="With `rehearse`, train it on the emulated GPU, through Transformer Engine's layers",
+    )
+
+    # From one of our recipes.
+    recipe: str = ""  # its name; empty for any other
+    variants: tuple[Variant, ...] = ()
+    published_seq_length: int | None = None  # what the variants were measured at
+    deferral_limit: int | None = None  # NVIDIA's, where its recipe defers the embedding's weight gradient
+    samples_per_gpu: float | None = None  # set where the global batch follows the GPU count
+    saves: bool = False  # it writes checkpoints, and resumes from them
+    restores: bool = False  # it starts from another checkpoint's weights
+
+    # From the framework's configs, and the executor.
+    model_seq_length: int | None = None  # None: the same as the data's
+    adapters: bool = False  # LoRA and its kin: most weights are frozen
+    ragged_batches: bool = False  # the data pads each batch to its own length
+    te_layers: bool = True  # False with Megatron's local layer spec
+    megatron_ddp: bool = True  # False with PyTorch's, which has none of the overlap settings
+    synthetic_data: bool = False
+    run_dir: str | None = None  # dir/name, on the cluster
+    launcher: str | None = None  # "torchrun", where that is known
+    config: ObservedConfig = field(default_factory=ObservedConfig)
+
+    @property
+    def gpus(self) -> int:
+        return self.num_nodes * self.gpus_per_node
+
+    @property
+    def fp8(self) -> bool:
+        return self.precision == "fp8" or self.precision == "mxfp8"
+
+    @property
+    def without_gpu(self) -> bool:
+        """Whether this is a plain rehearsal, which turns off all that needs a GPU."""
+        return self.rehearsal and not self.emulated
+
+    @property
+    def writes_checkpoints(self) -> bool:
+        return self.saves or bool(self.config.enable_checkpointing)
+
+    @property
+    def distributed_optimizer(self) -> bool:
+        return self.config.use_distributed_optimizer is not False
+
+    def configured_with(self, values: Pins) -> "Job":
+        """Returns the job as it will be once these settings are written to its configs."""
+        return replace(self, config=values.laid_over(self.config))
+
+    def on_nodes(self, num_nodes: int, gpus_per_node: int | None = None) -> "Job":
+        """Returns the same job at another size. A global batch that is not pinned follows the GPU count."""
+        resized = replace(self, num_nodes=num_nodes, gpus_per_node=gpus_per_node or self.gpus_per_node)
+        if self.samples_per_gpu is None:
+            return resized
+        return replace(resized, global_batch_size=max(1, round(self.samples_per_gpu * resized.gpus)))

@@ -1,0 +1,59 @@
+"""The keys that only shape the recipe's graph. Those that a rule reads are fields of `Job`."""
+
+from dataclasses import dataclass
+
+from nemo_overlap.plan.parsing.values import boolean, count, positive, spans, text
+from nemo_overlap.plan.records.setting import Setting, declares_settings, setting
+
+
+@declares_settings
+@dataclass(frozen=True)
+class RunOptions:
+    name: Setting[str | None] = setting(None, text, doc="The run's name", when_unset="The recipe's name")
+    dir: Setting[str | None] = setting(None, text, doc="The run lives in the folder `dir/name`")
+    max_steps: Setting[int | None] = setting(
+        None,
+        count(1, 2**31),
+        kept="mathematics",
+        doc="Steps to train. Warm-up is a tenth of them, and at most 2,000",
+        when_unset="50 on synthetic data, 10,000 on real",
+    )
+    lr: Setting[float | None] = setting(
+        None, positive, kept="mathematics", doc="The peak learning rate", when_unset="The recipe's"
+    )
+    seed: Setting[int] = setting(1234, count(1, 2**31), kept="mathematics", doc="Seeds the weights and the data")
+    data_path: Setting[str | None] = setting(
+        None, text, kept="mathematics", doc="A Megatron dataset, or a blend file", when_unset="Synthetic tokens"
+    )
+    tokenizer: Setting[str | None] = setting(
+        None, text, kept="mathematics", doc="A Hugging Face name or folder, or a SentencePiece `.model` file"
+    )
+    restore_from: Setting[str | None] = setting(None, text, doc="A checkpoint whose weights the run starts from")
+    save_every: Setting[int | None] = setting(
+        None, count(1, 2**31), doc="Steps between checkpoints", when_unset="Every 15 minutes, on real data"
+    )
+    save_lead_s: Setting[int | None] = setting(
+        None,
+        count(0, 86_400),
+        doc="Saving starts this many seconds before Slurm's time limit",
+        when_unset="By the model's size",
+    )
+    step_timeout_s: Setting[int | None] = setting(
+        None, count(1, 86_400), doc="Seconds that a collective may wait once training runs"
+    )
+    token_dropping: Setting[bool] = setting(
+        False,
+        boolean,
+        kept="mathematics",
+        doc="Experts drop tokens beyond a capacity of 1.0. It changes the training, and allows CUDA graphs",
+    )
+    sharp: Setting[bool] = setting(
+        False, boolean, doc='In-network reduction. Also set the executor\'s `network="sharp"`'
+    )
+    profile_steps: Setting[str | None] = setting(None, spans, doc="Steps to trace with the profiler, such as `5-7`")
+    profile_ranks: Setting[str | None] = setting(
+        None, spans, doc="Ranks to trace, such as `0+8`", when_unset="Up to eight, spread evenly"
+    )
+    strict: Setting[bool] = setting(
+        False, boolean, callback=True, doc="A request that would be turned off with a warning is an error"
+    )

@@ -1,0 +1,180 @@
+"""Decides the variables that must be set before torch is imported."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from nemo_overlap.plan.findings import error, note, warning
+from nemo_overlap.plan.records.hardware import CPU, Gpu, Hardware, relatives
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import SET_BY_USER, Origin, Why
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.rules import nemo_quirks, variables
+from nemo_overlap.plan.rules.decisions import Decisions
+from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, EXPANDABLE, expands_segments
+
+_WIDTH_OF_405B = 16384
+
+
+@dataclass(frozen=True)
+class _Environment:
+    decisions: Decisions
+    inherited: Mapping[str, str]
+
+    def put(self, name: str, value: str, reason: str, origin: Origin | None = None, *, binding: bool = False) -> None:
+        """Sets a variable, unless the executor has it. An inherited value wins too, unless ours is `binding`."""
+        why = Why(reason, origin)
+        if name in self.decisions.request.env:
+            value, why = self.decisions.request.env[name], SET_BY_USER
+        elif name in self.inherited and not binding:
+            value, why = self.inherited[name], Why("Inherited from the shell or the image.")
+        self.decisions.env[name] = value
+        self.decisions.whys[name] = why
+
+
+def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, decisions: Decisions) -> None:
+    """Decides every variable. For a script, `job` is None, and `layout` holds only what the user stated."""
+    gpu, env = hardware.gpu, _Environment(decisions, hardware.inherited_env)
+    older_torch = hardware.torch_version is not None and hardware.torch_version < (2, 9)
+    for name, value, reason in _for_hangs(job):
+        env.put(name, value, reason)
+        if older_torch and name in variables.OLD_NAMES:
+            env.put(variables.OLD_NAMES[name], decisions.env[name], "The same, under the name that older torch reads.")
+    if job and job.deterministic:
+        reason = "With deterministic=True, cuBLAS, TE and NCCL keep to one order of summing."
+        for name, value in variables.DETERMINISTIC.items():
+            env.put(name, value, reason, binding=True)
+    if gpu is CPU:
+        env.put("OMP_NUM_THREADS", "1", "Several ranks share a few cores.")
+        return
+    if nemo_quirks.written_by_plugin(env.inherited):
+        decisions.findings.append(nemo_quirks.PLUGIN_LEFT_OVER)
+
+    _decide_connections(gpu, layout, job, env)
+    _decide_communication(gpu, layout, env)
+    if job:
+        _decide_kernels(job, layout, env)
+    for name, (value, reason) in variables.ALWAYS.items():
+        env.put(name, value, reason)
+    _decide_allocator(gpu, layout, job, env)
+
+
+def _decide_connections(gpu: Gpu, layout: Layout, job: Job | None, env: _Environment) -> None:
+    decisions = env.decisions
+    if not (job or decisions.request.layout.only([Layout.tp, Layout.pp, Layout.cp, Layout.fsdp])):
+        message = f"The script's layout is unknown, so {CONNECTIONS} is left alone. Give PerfEnvPlugin tp, cp and pp."
+        decisions.findings.append(note("layout-unknown", message))
+        return
+    ucc = job is not None and job.config.pipeline_model_parallel_comm_backend == "ucc"
+    value, reason = _connections(gpu, layout, ucc)
+    env.put(CONNECTIONS, value, reason, binding=True)
+    _check_connections(value, reason, crashes_at_1=layout.fsdp or ucc, inherited=env.inherited, decisions=decisions)
+
+
+def _decide_communication(gpu: Gpu, layout: Layout, env: _Environment) -> None:
+    request = env.decisions.request
+    if request.layernorm_sm_margin is not None:
+        reason = "Norm kernels leave these SMs to the collectives that run beside them."
+        for name in variables.MARGINS:
+            env.put(name, str(request.layernorm_sm_margin), reason)
+    if layout.pp > 1 and request.p2p_chunk_size:
+        env.put("NCCL_P2P_NET_CHUNKSIZE", str(request.p2p_chunk_size), *SET_BY_USER, binding=True)
+    elif layout.pp > 1:
+        reason = "Pipeline sends are large, and bigger chunks carry them faster; NVIDIA's scripts use 2 MiB."
+        env.put("NCCL_P2P_NET_CHUNKSIZE", str(2 * 1024**2), reason)
+    if layout.buffer_registration:
+        env.put("NCCL_NVLS_ENABLE", "1", "With registered buffers the NVLink switch does the reduction.", binding=True)
+        env.put("NCCL_CTA_POLICY", "1", "With registered buffers NCCL can leave more SMs to compute.")
+    else:
+        env.put("NCCL_NVLS_ENABLE", "0", "NVLink SHARP costs memory and gains little without registered buffers.")
+    if env.decisions[OverlapSettings.tp_comm_overlap]:
+        if not gpu.multicast:
+            env.put("UB_SKIPMC", "1", f"{gpu.key} has no CUDA multicast, so userbuffers use CUDA IPC.", binding=True)
+        _check_skip_multicast(gpu, env.decisions)
+    if gpu.rack_scale:
+        for name, value in variables.GRACE.items():
+            env.put(name, value, "GPUDirect RDMA through the Grace CPU, as in NVIDIA's GB200 runs.")
+
+
+def _decide_kernels(job: Job, layout: Layout, env: _Environment) -> None:
+    if job.config.attention_backend in (None, "auto"):  # Megatron refuses these two beside any other
+        for name in variables.ATTENTION:
+            env.put(name, "1", "TE may choose between FlashAttention and cuDNN, as in NVIDIA's runs.")
+    if _wants_cudnn_norms(job, layout):
+        reason = "cuDNN's norms, as in NVIDIA's runs of Nemotron-4 340B, and of Llama 3.1 405B under FSDP."
+        for name in variables.CUDNN_NORMS:
+            env.put(name, "1", reason)
+
+
+def _decide_allocator(gpu: Gpu, layout: Layout, job: Job | None, env: _Environment) -> None:
+    if not (layout.cuda_graphs or layout.buffer_registration):
+        # A script may use CUDA graphs for all we know, and NVIDIA's scripts leave it out on B200.
+        if job and (gpu.rack_scale or "b200" not in relatives(gpu)):
+            env.put(ALLOCATOR, EXPANDABLE, "Less fragmentation, as in NVIDIA's runs.")
+        return
+    clash, users = "CUDA graphs" if layout.cuda_graphs else "buffer registration", env.decisions.request.env
+    if expands_segments(users):
+        message = f"Your {ALLOCATOR}={users[ALLOCATOR]} crashes with {clash}. Remove {EXPANDABLE} from it."
+        env.decisions.findings.append(error("expandable-segments", message))
+    elif expands_segments(env.inherited):
+        rest = [option for option in env.inherited[ALLOCATOR].replace(" ", "").split(",") if option != EXPANDABLE]
+        reason = f"As inherited, less {EXPANDABLE}, which crashes with {clash}."
+        env.put(ALLOCATOR, ",".join(rest), reason, binding=True)
+
+
+def _wants_cudnn_norms(job: Job, layout: Layout) -> bool:
+    width = job.model.hidden
+    return width > _WIDTH_OF_405B or (width == _WIDTH_OF_405B and layout.fsdp)
+
+
+def _for_hangs(job: Job | None) -> Iterator[tuple[str, str, str]]:
+    reason = "On a timeout, each rank dumps its last collectives, and then ends."
+    yield "TORCH_FR_BUFFER_SIZE", "2000", reason
+    for name in variables.DUMP_ON_TIMEOUT:
+        yield name, "1", reason
+    if job and (job.run_dir or job.recipe):
+        run_dir = job.run_dir or f"{nemo_quirks.RUNS_FOLDER}/{job.recipe}"
+        yield variables.DUMP_FILE, f"{run_dir}/flight_recorder/rank_", reason
+    if job and job.recipe:
+        yield variables.HEARTBEAT, str(job.startup_timeout_s), nemo_quirks.HEARTBEAT_REASON
+
+
+def script_environment(request: Request, hardware: Hardware) -> Decisions:
+    decisions = Decisions(request)
+    decide_environment(hardware, request.layout.laid_over(Layout(gpus=1)), None, decisions)
+    return decisions
+
+
+def _connections(gpu: Gpu, layout: Layout, ucc: bool) -> tuple[str, str]:
+    if gpu.blackwell_or_newer:
+        return "32", "From Blackwell on, kernels need no forced order, and streams should not share a queue."
+    if layout.fsdp or ucc:
+        return "8", f"{'FSDP' if layout.fsdp else 'UCC'} needs its streams to run side by side; 8 is CUDA's default."
+    if layout.tp > 1 or layout.cp > 1:
+        return "1", "With TP or CP before Blackwell, one queue starts each collective ahead of the GEMM that hides it."
+    return "8", "Without TP or CP no order needs forcing; 8 is CUDA's default."
+
+
+def _check_connections(
+    wanted: str, reason: str, crashes_at_1: bool, inherited: Mapping[str, str], decisions: Decisions
+) -> None:
+    users = decisions.request.env.get(CONNECTIONS)
+    if users == "1" and crashes_at_1:
+        decisions.findings.append(error("connections", f"Your {CONNECTIONS}=1 cannot work. {reason} Remove it."))
+    elif users not in (None, wanted) and (wanted != "8" or users == "1"):
+        message = f"Your {CONNECTIONS}={users} is kept, but {wanted} suits this job. {reason} Remove it to get that."
+        decisions.findings.append(warning("connections", message))
+    elif users is None and inherited.get(CONNECTIONS, wanted) != wanted:
+        message = (
+            f"The inherited {CONNECTIONS}={inherited[CONNECTIONS]} is corrected to {wanted}. {reason} "
+            "To insist, put it in the executor's env_vars."
+        )
+        decisions.findings.append(note("connections-corrected", message))
+
+
+def _check_skip_multicast(gpu: Gpu, decisions: Decisions) -> None:
+    users = decisions.request.env.get("UB_SKIPMC")
+    if users is not None and not (users.isdecimal() and (gpu.multicast or users.strip("0"))):
+        message = f"Your UB_SKIPMC={users} fails: TE reads a number, and needs 1 without multicast. Remove it."
+        decisions.findings.append(error("skip-multicast", message))

@@ -1,0 +1,99 @@
+"""Rules on the settings around the overlap, which Megatron checks late, or not at all."""
+
+from collections.abc import Iterator
+
+from nemo_overlap.plan.findings import Finding, error, note, warning
+from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.rules import nemo_quirks
+
+_NEED_THE_EMULATOR = (Layout.fsdp, Layout.offload_layers, Layout.buffer_registration)
+
+
+def hardware_findings(job: Job, gpu: Gpu) -> Iterator[Finding]:
+    """Checks what does not depend on the layout."""
+    if not gpu.supports(job.precision):
+        able = [key for key, other in GPUS.items() if other.supports(job.precision)]
+        way_out = f"Use precision={'bf16' if gpu.supports('bf16') else 'fp16'}, or one of {', '.join(able)}."
+        yield error("precision-unsupported", f"{gpu.key} cannot compute in {job.precision}. {way_out}")
+    if gpu is not CPU and gpu.key not in GPUS:
+        message = (
+            f"{gpu.key} is not in our table. It is treated by its compute capability, {gpu.capability[0]}."
+            f"{gpu.capability[1]}, like a {gpu.like} without NVLink, and gets no estimate of speed."
+        )
+        yield warning("unlisted-gpu", message)
+    if gpu.rack_scale and job.gpus_per_node > gpu.gpus_per_node:
+        message = f"A {gpu.key} node has {gpu.gpus_per_node} GPUs, not {job.gpus_per_node}. Set num_gpus_per_node."
+        yield warning("gpus-per-node", message)
+
+
+def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
+    """Checks the other settings. `job.config` must already hold those that the plan sets."""
+    yield from nemo_quirks.setting_errors(job, layout)
+    if layout.fsdp:
+        yield from _fsdp_findings(job)
+    yield from _shared_expert_findings(job)
+    if job.model_seq_length not in (None, job.seq_length):
+        report = warning if job.seq_length > (job.model_seq_length or 0) else note
+        yield report(
+            "seq-length-mismatch",
+            f"The data has {job.seq_length} tokens a sample and the model is configured for {job.model_seq_length}. "
+            "Set model.config.seq_length too, unless that is meant.",
+        )
+    yield from _rehearsal_errors(job, layout)
+    if job.saves and not job.run_dir:
+        yield error(
+            "dir-not-kept",
+            "No dir is set, so checkpoints would go to a folder that is new for each submission, and a resubmitted job "
+            "would start again from step 0. Set dir to a folder that outlives the job.",
+        )
+    te_loss = job.config.cross_entropy_fusion_impl == "te" and job.config.cross_entropy_loss_fusion is not False
+    if te_loss and not job.synthetic_data:
+        yield warning(
+            "te-cross-entropy",
+            "cross_entropy_fusion_impl='te' keeps the loss's gradient in 16 bits, and Megatron has withdrawn it as "
+            "unstable in long runs. Before TE 2.11 it also misapplies a loss mask. Set it to 'native' for real data.",
+        )
+
+
+def _rehearsal_errors(job: Job, layout: Layout) -> Iterator[Finding]:
+    if job.rehearsal and layout.cuda_graphs:
+        way_out = "Leave that out; `nemo-overlap preflight` runs them without computing."
+        yield error("rehearsal-needs-gpu", f"A CPU cannot rehearse cuda_graphs. {way_out}")
+    asked = [setting.name for setting in _NEED_THE_EMULATOR if setting.of(layout)]
+    if job.precision == "fp16":
+        asked.append(job.precision)
+    if job.without_gpu and asked:
+        message = f"A plain rehearsal cannot run {', '.join(asked)}. Add emulate=True, or leave that out."
+        yield error("rehearsal-needs-gpu", message)
+
+
+def _fsdp_findings(job: Job) -> Iterator[Finding]:
+    config = job.config
+    if config.use_precision_aware_optimizer:
+        yield error(
+            "fsdp-precision-aware",
+            "With use_precision_aware_optimizer=True, Adam looks for gradients where FSDP puts none, and no weight "
+            "ever changes. Turn it off in optim.config, or do without FSDP.",
+        )
+    if not config.init_model_with_meta_device:
+        yield warning(
+            "fsdp-companions",
+            "Without model.config.init_model_with_meta_device=True, each GPU builds the whole model before FSDP "
+            "shards it. Set it, unless the model fits on one GPU.",
+        )
+
+
+def _shared_expert_findings(job: Job) -> Iterator[Finding]:
+    config = job.config
+    if not config.moe_shared_expert_overlap:
+        return
+    if not config.moe_shared_expert_intermediate_size:
+        yield note("shared-expert-overlap", "moe_shared_expert_overlap=True does nothing: no expert is shared.")
+    elif config.moe_token_dispatcher_type != "alltoall" or "shared_experts" in (config.recompute_modules or ()):
+        yield error(
+            "shared-expert-overlap",
+            "moe_shared_expert_overlap=True needs the alltoall dispatcher (this is "
+            f"{config.moe_token_dispatcher_type}) and no recompute of shared_experts. Change those, or turn it off.",
+        )

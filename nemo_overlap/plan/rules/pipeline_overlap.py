@@ -1,0 +1,124 @@
+"""Pipeline-parallel overlap: how activations travel, and the embedding gradient that can wait for the flush."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory, fits
+from nemo_overlap.plan.estimate.overlaps import Overlaps
+from nemo_overlap.plan.findings import Finding, error
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
+from nemo_overlap.plan.records.hardware import Gpu, Hardware
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
+
+# NVIDIA's smallest. Megatron's own default, 0, holds every micro-batch, and all of a validation run.
+_USUAL_DEFERRAL_LIMIT = 22
+
+
+def decide_p2p(job: Job, layout: Layout, decisions: Decisions) -> None:
+    switch_p2p(layout, decisions)
+    if decisions[OverlapSettings.overlap_p2p_comm] and decisions.asked(OverlapSettings.batch_p2p_comm):
+        message = "overlap_p2p_comm and batch_p2p_comm are both on, which Megatron refuses. Turn one off."
+        decisions.findings.append(error("p2p-both", message))
+    decisions.findings += schedule_errors(job, layout, decisions)
+
+
+def switch_p2p(layout: Layout, decisions: Decisions) -> None:
+    no_pipeline = Obstacle("p2p-needs-pp", "PP is 1, so nothing is sent.") if layout.pp == 1 else None
+    if not layout.interleaved:
+        default, reason = False, "Only the interleaved schedule has other work to do while activations travel."
+    elif decisions.asked(OverlapSettings.batch_p2p_comm) and nemo_quirks.batching_ends_p2p_overlap(decisions.request):
+        default, reason = False, "You asked for batched p2p, which excludes it."
+    else:
+        default, reason = True, f"Interleaved (VP {layout.vp}): one chunk computes while another's activations travel."
+    overlap = decisions.switch(OverlapSettings.overlap_p2p_comm, no_pipeline, default, reason)
+    reason = "It excludes overlapped p2p." if overlap else "Without overlap, one batched exchange is cheapest."
+    decisions.switch(OverlapSettings.batch_p2p_comm, no_pipeline, not overlap, reason)
+
+
+def schedule_errors(job: Job, layout: Layout, decisions: Decisions) -> Iterator[Finding]:
+    """Yields what this layout's schedule cannot do with the p2p settings, and another layout's could."""
+    overlap, batch = decisions[OverlapSettings.overlap_p2p_comm], decisions[OverlapSettings.batch_p2p_comm]
+    if overlap and not layout.interleaved:
+        message = f"overlap_p2p_comm=True fails at the first step with PP {layout.pp} and VP 1. Drop it, or raise vp."
+        yield error("p2p-overlap-needs-vp", message)
+    if layout.interleaved and layout.pp == 2 and not overlap:
+        message = (
+            f"At PP 2, interleaving (VP {layout.vp}) needs overlap_p2p_comm: both neighbours are the same rank, and a "
+            "batched exchange can mix their tensors up. Turn it on, set vp=1, or raise pp."
+        )
+        yield error("interleaving-needs-p2p-overlap", message)
+    if job.config.overlap_p2p_comm_warmup_flush and (batch or not overlap):
+        message = "overlap_p2p_comm_warmup_flush=True needs overlapped, unbatched p2p, and so VP above 1. Turn it off."
+        yield error("warmup-flush-needs-p2p-overlap", message)
+
+
+def decide_deferral(
+    job: Job, hardware: Hardware, layout: Layout, context: ContextParallelPlan, decisions: Decisions
+) -> None:
+    """Decides whether the embedding's weight gradient is deferred, and how far. The other overlaps come first."""
+    usual = job.deferral_limit or _USUAL_DEFERRAL_LIMIT
+    others = Overlaps(tp=decisions[OverlapSettings.tp_comm_overlap], context=context)
+    affordable = _affordable_limit(job, hardware.gpu, layout, others, usual)
+    if job.deferral_limit is None:
+        default, reason = False, "NVIDIA's recipe for this model does not ask for it."
+    elif affordable < 2:
+        default, reason = False, "The last stage has no memory left to hold deferred gradients."
+    else:
+        default = True
+        reason = "The output layer's weight gradient fills the pipeline's flush; its reduction waits for it."
+    obstacle = next(_deferral_obstacles(job, hardware, layout, decisions), None)
+
+    limit = OverlapSettings.wgrad_deferral_limit
+    if not decisions.switch(OverlapSettings.defer_embedding_wgrad_compute, obstacle, default, reason):
+        decisions.decide(limit, 0, "Nothing is deferred.")
+    elif limit in decisions.request.pins:
+        decisions.grant(limit)
+    elif not decisions.request.corrects:
+        decisions.decide(limit, nemo_quirks.DEFERRAL_LIMIT, *nemo_quirks.DEFERRAL_LIMIT_WHY)
+    elif affordable < usual:
+        decisions.decide(limit, max(affordable, 2), "As many micro-batches as fit in memory.", "estimated")
+    elif job.deferral_limit and not job.rehearsal:
+        decisions.decide(limit, usual, "As in NeMo 2.7.3's performance recipe.", "published")
+    else:
+        decisions.decide(limit, usual, "A bound on the memory that deferral holds.", "default")
+
+    if decisions[limit] in (-1, 1):
+        message = f"wgrad_deferral_limit={decisions[limit]} crashes Megatron's drain. Use 2 or more, or 0 for no limit."
+        decisions.findings.append(error("deferral-limit", message))
+
+
+def _deferral_obstacles(job: Job, hardware: Hardware, layout: Layout, decisions: Decisions) -> Iterator[Obstacle]:
+    def obstacle(code: str, why: str) -> Obstacle:
+        return Obstacle(code, why, harmful=True)
+
+    if layout.pp == 1:
+        yield obstacle("deferral-needs-pp", "PP is 1, so nothing would drain the deferred gradients.")
+    if not hardware.apex or job.config.gradient_accumulation_fusion is False:
+        yield obstacle("deferral-needs-fusion", "It needs gradient_accumulation_fusion, and so Apex.")
+    if not (job.rehearsal or (hardware.transformer_engine and job.te_layers)):
+        yield obstacle("deferral-needs-te", "Megatron's own linear layers fail with it; it needs Transformer Engine's.")
+    if layout.micro_batches(job) < 2 or job.config.rampup_batch_size:
+        yield obstacle("deferral-limit", "Megatron's drain crashes in a step with a single micro-batch.")
+    if job.config.mtp_num_layers or job.adapters:
+        why = "With multi-token prediction or frozen weights we cannot guarantee an exact output-layer gradient."
+        yield obstacle("deferral-not-exact", why)
+    if not decisions.request.corrects and decisions[OverlapSettings.overlap_grad_reduce]:
+        why = "With overlap_grad_reduce, Megatron reduces that gradient before it is complete, and trains wrongly."
+        yield obstacle("deferral-not-exact", why)
+
+
+def _affordable_limit(job: Job, gpu: Gpu, layout: Layout, others: Overlaps, wanted: int) -> int:
+    """Finds the largest limit up to `wanted` that fits, or at least does not raise the peak."""
+    if layout.pp == 1 or not can_estimate(job, gpu):
+        return wanted
+    without = estimate_memory(job, gpu, layout, others).total_gib
+    for limit in range(wanted, 1, -1):
+        deferred = min(limit, layout.micro_batches(job))
+        memory = estimate_memory(job, gpu, layout, replace(others, deferred_micro_batches=deferred))
+        if fits(memory, gpu) or memory.total_gib <= without:
+            return limit
+    return 0

@@ -1,0 +1,57 @@
+"""The other settings of our recipes: those that a layout depends on, and the speed settings of NVIDIA's runs."""
+
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.setting import Setting, T
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.decisions import Decisions
+
+
+def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> None:
+    """Decides every field of RecipeSettings; but none for a recipe that is not ours, or for a plain rehearsal."""
+    if not job.recipe or job.without_gpu:
+        return
+
+    def choose(setting: Setting[T], value: T, reason: str) -> None:
+        if setting in decisions.request.pins:
+            decisions.grant(setting)
+        elif not job.megatron_ddp and any(target.part == "ddp" for target in setting.targets):
+            decisions.decide(setting, setting.default, "PyTorch's DDP has no such setting.")
+        else:
+            decisions.decide(setting, value, reason)
+
+    def for_fsdp(setting: Setting[T | None], value: T) -> None:
+        if layout.fsdp:
+            choose(setting, value, "FSDP needs it.")
+        else:
+            choose(setting, None, nemo_quirks.WITHOUT_FSDP_REASON)
+
+    choose(RecipeSettings.use_te_rng_tracker, layout.cuda_graphs, "CUDA graphs need it, and nothing else does.")
+    for_fsdp(RecipeSettings.use_megatron_fsdp, True)
+    for_fsdp(RecipeSettings.save_ckpt_format, "fsdp_dtensor")
+    for_fsdp(RecipeSettings.init_model_with_meta_device, True)
+    for_fsdp(RecipeSettings.data_parallel_sharding_strategy, "optim_grads_params")
+    for_fsdp(RecipeSettings.gradient_accumulation_fusion, False)
+
+    averaging = RecipeSettings.average_in_collective
+    if layout.fsdp:
+        choose(averaging, False, "FSDP cannot be built with it; our callback turns it on afterwards.")
+    else:
+        choose(averaging, True, "NCCL averages at no cost.")
+
+    loss_kernel = RecipeSettings.cross_entropy_fusion_impl
+    if job.synthetic_data:
+        choose(loss_kernel, "te", "TE's fused cross-entropy, as in NVIDIA's benchmarks.")
+    else:
+        choose(loss_kernel, "native", "Megatron has withdrawn TE's as unstable in long runs.")
+
+    precision_aware = RecipeSettings.use_precision_aware_optimizer
+    if layout.fsdp:
+        choose(precision_aware, False, "Under FSDP it would never update a weight.")
+    else:
+        choose(precision_aware, job.precision == "bf16", "NVIDIA's runs use it in bf16 only.")
+
+    reason = "It stalls the GPU, so NVIDIA's runs drop it; with real data it is worth that."
+    choose(RecipeSettings.check_for_nan_in_grad, not job.synthetic_data, reason)
+    choose(RecipeSettings.log_every_n_steps, 1, "Every step is logged, as in NVIDIA's runs.")

@@ -1,0 +1,54 @@
+"""Settings of any recipe that crash it, and that can be turned off without changing what is learned."""
+
+from collections.abc import Iterator
+
+from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.setting import Setting
+from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
+
+
+def decide_repairs(job: Job, layout: Layout, decisions: Decisions) -> None:
+    """Turns those settings off. Without our callback to do so, each is an error."""
+    if not decisions.request.corrects:
+        for setting, obstacle in _crashes(job, layout):
+            decisions.refuse(setting, obstacle)
+        decisions.findings += _unrepaired(job, layout)
+        return
+    for setting, obstacle in _crashes(job, layout):
+        decisions.decide(setting, False, obstacle.why, "derived")
+        if setting.of(job.config):  # else it is only the library's default
+            decisions.fall_back(obstacle.code, f"{setting.name}=True is turned off. {obstacle.why}")
+
+
+def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
+    """Yields the defects of Megatron that our callback repairs in the live objects."""
+    bf16_gradients = (job.precision == "bf16" or job.fp8) and not job.grad_reduce_in_fp32
+    if layout.fsdp and layout.replicas > 1 and bf16_gradients:
+        yield error(
+            "fsdp-gradients",
+            "With bf16 gradients, Megatron's FSDP counts each micro-batch DP times as much as the one before, and "
+            "trains wrongly. Use nemo_overlap.with_overlap(recipe), which repairs it, or set grad_reduce_in_fp32=True.",
+        )
+    elif layout.fsdp and layout.replicas > 1 and job.model.tied_embeddings:
+        yield error(
+            "fsdp-gradients",
+            "With tied embeddings, the ranks of Megatron's FSDP can reduce their last gradients in different orders, "
+            "and hang. Use nemo_overlap.with_overlap(recipe), which repairs it.",
+        )
+    if job.config.use_precision_aware_optimizer and job.writes_checkpoints and not (job.fp8 or layout.fsdp):
+        yield warning(
+            "precision-aware-resume",
+            "With use_precision_aware_optimizer=True, Megatron fails as it loads the optimizer's state, so this run "
+            "could not resume. Use nemo_overlap.with_overlap(recipe), which repairs it, or turn that off.",
+        )
+
+
+def _crashes(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | None], Obstacle]]:
+    if job.config.average_in_collective and layout.fsdp:
+        why = "Megatron's FSDP then asks for the size of a process group that it does not have."
+        yield RecipeSettings.average_in_collective, Obstacle("fsdp-averaging", why)
+    yield from nemo_quirks.crashes(job, layout)

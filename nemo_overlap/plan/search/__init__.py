@@ -1,0 +1,1 @@
+"""Chooses a layout, by the rules and the estimates."""

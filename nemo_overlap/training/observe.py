@@ -1,0 +1,146 @@
+"""Reads a job off NeMo's configs, in a recipe or in the live trainer."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from enum import Enum
+from typing import Any
+
+import fiddle as fdl
+from nemo.collections import llm
+
+from nemo_overlap.plan.records.hardware import Precision
+from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.observed_config import ObservedConfig, RecipeSettings
+from nemo_overlap.training.access import explicit_arguments, get, is_a
+from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.layer_spec import has_local_layers
+
+# The GPT-2 vocabulary, padded: what NeMo's data modules use when they are given no tokenizer.
+_DEFAULT_VOCAB = 50304
+
+
+def read_job(configs: NemoConfigs, num_nodes: int, gpus_per_node: int, adapters: bool) -> Job:
+    """Makes a job of configs about which nothing else is known."""
+    global_batch_size = read_global_batch_size(configs, num_nodes * gpus_per_node)
+    bare = Job(_read_model(configs), num_nodes, gpus_per_node, global_batch_size, _read_seq_length(configs))
+    return amend_job(bare, configs, adapters)
+
+
+def amend_job(job: Job, configs: NemoConfigs, adapters: bool) -> Job:
+    """Lays over a job all that the configs say, but for its size and its global batch. The rest stays."""
+    fine_tunes = is_a(configs.data, llm.FineTuningDataModule)
+    in_fp32 = Job.grad_reduce_in_fp32.name
+    return replace(
+        job,
+        model=replace(_read_model(configs), ends_count_as_layers=job.model.ends_count_as_layers),
+        seq_length=_read_seq_length(configs),
+        model_seq_length=get(configs.config, "seq_length"),
+        precision=_read_precision(configs),
+        grad_reduce_in_fp32=get(configs.owner_of(in_fp32), in_fp32, False),
+        adapters=adapters,
+        synthetic_data=is_a(configs.data, llm.MockDataModule),
+        ragged_batches=fine_tunes and not _option(get(configs.data, "dataset_kwargs"), "pad_to_max_length"),
+        te_layers=not (job.without_gpu or has_local_layers(configs.config)),
+        megatron_ddp=configs.ddp is not None or _names_megatrons_ddp(configs.strategy),
+        config=_read_config(configs),
+    )
+
+
+def read_global_batch_size(configs: NemoConfigs, gpus: int) -> int:
+    stated = get(_sampler(configs), "global_batch_size") or get(configs.data, "global_batch_size")
+    size: int = read_micro_batch_size(configs) * gpus if stated is None else stated
+    return size
+
+
+def read_micro_batch_size(configs: NemoConfigs) -> int:
+    size: int = get(_sampler(configs), "micro_batch_size") or get(configs.data, "micro_batch_size", 1)
+    return size
+
+
+def as_json(value: Any) -> Any:
+    """Converts a value to what JSON can hold, since the boot stage has none of NeMo's types."""
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+
+
+def _sampler(configs: NemoConfigs) -> Any:
+    return get(configs.strategy, "data_sampler") or get(configs.data, "data_sampler")
+
+
+def _read_seq_length(configs: NemoConfigs) -> int:
+    of_data = get(_sampler(configs), "seq_len") or get(configs.data, "seq_length")
+    length: int = of_data or get(configs.config, "seq_length")
+    return length
+
+
+def _names_megatrons_ddp(strategy: Any) -> bool:
+    return isinstance(strategy, fdl.Buildable) and get(strategy, "ddp") != "pytorch"
+
+
+def _read_config(configs: NemoConfigs) -> ObservedConfig:
+    names = [field.name for field in fields(ObservedConfig)]
+    config = ObservedConfig(**{name: as_json(get(configs.owner_of(name), name)) for name in names})
+    distributed = get(configs.optimizer, "use_distributed_optimizer", configs.optimizer is None)
+    config = replace(config, use_distributed_optimizer=distributed)
+    if isinstance(configs.config, fdl.Buildable):  # its default only says whether the login node has Apex
+        fuses = explicit_arguments(configs.config).get(RecipeSettings.gradient_accumulation_fusion.name)
+        config = replace(config, gradient_accumulation_fusion=fuses)
+    if isinstance(configs.trainer, fdl.Buildable):  # Lightning takes None for True
+        return replace(config, enable_checkpointing=get(configs.trainer, "enable_checkpointing", True))
+    return replace(config, enable_checkpointing=bool(configs.trainer.checkpoint_callbacks))
+
+
+def _read_model(configs: NemoConfigs) -> Model:
+    config = configs.config
+    hidden, heads, experts = config.hidden_size, config.num_attention_heads, get(config, "num_moe_experts", 0)
+    expert_ffn = get(config, "moe_ffn_hidden_size") if experts else None
+    return Model(
+        layers=config.num_layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=get(config, "num_query_groups", heads),
+        ffn=expert_ffn or get(config, "ffn_hidden_size", 4 * hidden),
+        vocab=get(config, "vocab_size") or _padded_default_vocab(configs),
+        gated_mlp=get(config, "gated_linear_unit", False),
+        experts=experts,
+        experts_per_token=get(config, "moe_router_topk", 0) if experts else 0,
+        tied_embeddings=get(config, "share_embeddings_and_output_weights", False),
+        head_dim=get(config, "kv_channels", hidden // max(heads, 1)),
+        is_standard_transformer=_is_standard_transformer(configs),
+    )
+
+
+def _is_standard_transformer(configs: NemoConfigs) -> bool:
+    config = configs.config
+    unusual = ("multi_latent_attention", "is_hybrid_model", "moe_shared_expert_intermediate_size", "mtp_num_layers")
+    return (
+        is_a(config, llm.GPTConfig)
+        and not any(get(config, name) for name in unusual)
+        and get(config, "moe_layer_freq", 1) == 1
+        and not configs.read(*Layout.pipeline_layout.targets)
+        and not get(configs.optimizer, "optimizer_cpu_offload")
+    )
+
+
+def _padded_default_vocab(configs: NemoConfigs) -> int:
+    tp = max(1, configs.read(*Layout.tp.targets) or 1)
+    return math.ceil(_DEFAULT_VOCAB / tp) * tp
+
+
+def _read_precision(configs: NemoConfigs) -> Precision:
+    source = configs.precision or configs.config
+    if get(source, "fp8"):
+        return "mxfp8" if as_json(get(source, "fp8_recipe")) == "mxfp8" else "fp8"
+    named = str(get(source, "precision", ""))  # the plugin's argument; built objects have the two flags
+    if get(source, "bf16") or named.startswith("bf16"):
+        return "bf16"
+    return "fp16" if get(source, "fp16") or "16" in named else "fp32"
+
+
+def _option(options: Any, name: str) -> Any:
+    return options.get(name) if isinstance(options, Mapping) else get(options, name)
