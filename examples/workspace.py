@@ -12,11 +12,13 @@ def cluster() -> run.Config[run.SlurmExecutor]:
         run.SlurmExecutor,
         account="research",
         nodes=8,
-        ntasks_per_node=8,
+        ntasks_per_node=8,  # one rank for each GPU
         gpus_per_node=8,
+        exclusive=True,  # all of each node's CPUs
+        mem="0",  # and all of its memory
         time="04:00:00",
-        launcher="torchrun",
-        # NVIDIA's nvidia/nemo:25.11, imported from its NGC registry as in docs/launching.md:
-        # container_image="/images/nemo-25.11.sqsh",
-        # container_mounts=["/data:/data", "/runs:/runs"],
+        # NVIDIA's nvidia/nemo:25.11, imported from its NGC registry as in docs/launching.md.
+        container_image="/images/nemo-25.11.sqsh",
+        container_mounts=["/data:/data", "/runs:/runs"],
+        srun_args=["--mpi=pmix", "--no-container-mount-home"],
     )
