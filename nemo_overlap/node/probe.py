@@ -2,21 +2,32 @@
 
 import ctypes
 import os
+import re
 import reprlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nemo_overlap.plan.findings import Finding, JobError, error, warning
-from nemo_overlap.plan.parsing.values import count, positive, text, word
+from nemo_overlap.plan.parsing.values import count, expand_spans, positive, spans, text, word
 from nemo_overlap.plan.records.hardware import Gpu, identify
 from nemo_overlap.plan.records.job import Job
 
 TIMEOUT_S = 60.0
 INFINIBAND = Path("/sys/class/infiniband")
+_PARTITIONED = "a GPU is partitioned (MIG), and its parts cannot use NCCL together. Use whole GPUs."
+_MASK_WORDS = 128  # of 64 bits; Linux has at most 8,192 CPUs
 _T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """The CPUs and NUMA nodes closest to one GPU. Each is empty where the driver does not say."""
+
+    cpus: tuple[int, ...] = ()
+    memory_nodes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Probe:
     count: int
     fabric: str | None = None  # equal on nodes that NVLink joins
     nics: dict[str, float] = field(default_factory=dict)  # Gb/s of each active RDMA port
+    nearest: tuple[Nearest, ...] = ()  # for each visible GPU, in the order in which CUDA numbers them
 
     @property
     def gpu(self) -> Gpu:
@@ -48,7 +60,7 @@ class Probe:
         try:
             if read("format", count(1, 10**6)) != 1:
                 raise ValueError("is from a newer nemo-overlap; upgrade this one")
-            values = {"fabric": None, "nics": {}} | values
+            values = {"fabric": None, "nics": {}, "nearest": ()} | values
             return cls(
                 read("name", text).strip(),
                 read("capability", _capability),
@@ -56,6 +68,7 @@ class Probe:
                 read("count", count(1, 1024)),
                 read("fabric", lambda fabric: fabric and text(fabric)),
                 read("nics", lambda nics: {str(nic): positive(rate) for nic, rate in dict(nics or {}).items()}),
+                read("nearest", _read_nearest),
             )
         except (KeyError, TypeError, ValueError) as problem:
             cause = "is missing" if isinstance(problem, KeyError) else f"({reprlib.repr(values[name])}) {problem}"
@@ -68,6 +81,15 @@ def _capability(value: Any) -> tuple[int, int]:
     if len(parts) != 2:
         raise ValueError("must be a major and a minor number, such as [9, 0]")
     return count(1, 99)(parts[0]), count(0, 99)(parts[1])
+
+
+def _read_nearest(entries: Any) -> tuple[Nearest, ...]:
+    def numbers(value: Any) -> tuple[int, ...]:
+        return () if value in (None, "", [], ()) else tuple(expand_spans(spans(value)))
+
+    if not isinstance(entries or (), list | tuple) or not all(isinstance(entry, dict) for entry in entries or ()):
+        raise ValueError("must be a list with the cpus and memory_nodes of each GPU")
+    return tuple(Nearest(numbers(entry.get("cpus")), numbers(entry.get("memory_nodes"))) for entry in entries or ())
 
 
 def node_name() -> str:
@@ -107,41 +129,67 @@ def _ask_driver() -> Probe:
     except nvml.NVMLError as problem:
         raise _fault("no-gpu", f"no NVIDIA driver answers ({problem}). Run this on a node with GPUs.") from None
     try:
-        devices = _visible([nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())], nvml)
+        devices = _visible(nvml)
         names = sorted({_decoded(nvml.nvmlDeviceGetName(device)) for device in devices})
         if len(names) > 1:
             raise _fault("mixed-gpus", f"the GPUs differ ({', '.join(names)}). Pick one type by CUDA_VISIBLE_DEVICES.")
         if _optional(lambda: any(nvml.nvmlDeviceGetMigMode(device)[0] for device in devices), nvml):
-            raise _fault("mig", "a GPU is partitioned (MIG), and its parts cannot use NCCL together. Use whole GPUs.")
+            raise _fault("mig", _PARTITIONED)
         major, minor = nvml.nvmlDeviceGetCudaComputeCapability(devices[0])
         memory_mib = nvml.nvmlDeviceGetMemoryInfo(devices[0]).total // 1024**2
         fabric = _optional(lambda: _fabric(devices[0], nvml), nvml)
-        return Probe(names[0], (major, minor), memory_mib, len(devices), fabric, _nics())
+        nearest = tuple(_nearest(device, nvml) for device in devices)
+        return Probe(names[0], (major, minor), memory_mib, len(devices), fabric, _nics(), nearest)
     except nvml.NVMLError as problem:
         raise _fault("driver-fault", f"the NVIDIA driver failed: {problem}. Exclude this node.") from None
     finally:
         _optional(lambda: nvml.nvmlShutdown(), nvml)
 
 
-def _visible(devices: list[Any], nvml: Any) -> list[Any]:
-    """Returns the devices that CUDA_VISIBLE_DEVICES names, by index or by the start of a UUID. NVML ignores it."""
-    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not devices:
+def _visible(nvml: Any) -> list[Any]:
+    """Opens the GPUs that CUDA will see, in its order. NVML ignores CUDA_VISIBLE_DEVICES."""
+    wanted, total = os.environ.get("CUDA_VISIBLE_DEVICES"), nvml.nvmlDeviceGetCount()
+    if not total:
         raise _fault("no-gpu", "the driver shows no GPU. Ask the scheduler for some (gpus_per_node).")
-    if wanted is None:
-        return devices
-    entries = [entry.strip() for entry in wanted.split(",")]
-    if any(entry.startswith("MIG-") for entry in entries):
-        return devices
-    uuids = tuple(entry for entry in entries if entry.startswith("GPU-"))
-    visible = [
-        device
-        for index, device in enumerate(devices)
-        if str(index) in entries or (uuids and _decoded(nvml.nvmlDeviceGetUUID(device)).startswith(uuids))
-    ]
-    if not visible:
-        raise _fault("no-gpu", f"CUDA_VISIBLE_DEVICES={wanted!r} hides all {len(devices)} GPUs. Unset it.")
-    return visible
+    indices = list(range(total)) if wanted is None else _named_indices(wanted, total, nvml)
+    if not indices:
+        raise _fault("no-gpu", f"CUDA_VISIBLE_DEVICES={wanted!r} hides all {total} GPUs. Unset it.")
+    return [nvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
+
+
+def _named_indices(wanted: str, total: int, nvml: Any) -> list[int]:
+    """Reads indices and starts of UUIDs as CUDA does: the list ends at the first entry that names no single GPU."""
+
+    def uuid(index: int) -> str:  # a GPU that is lost has none, and may be another job's
+        return _decoded(_optional(lambda: nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)), nvml) or "")
+
+    uuids = [uuid(index) for index in range(total)] if "GPU-" in wanted else []
+    indices: list[int] = []
+    for entry in (entry.strip() for entry in wanted.split(",")):
+        if entry.startswith("MIG-"):
+            raise _fault("mig", _PARTITIONED)
+        if entry.startswith("GPU-"):
+            named = [index for index in range(total) if uuids[index].startswith(entry)]
+        else:
+            named = [index for index in range(total) if re.fullmatch(f"0*{index}", entry)]
+        if len(named) != 1:
+            break
+        if named[0] in indices:
+            raise _fault("no-gpu", f"CUDA_VISIBLE_DEVICES={wanted!r} names GPU {named[0]} twice. Name each once.")
+        indices += named
+    return indices
+
+
+def _nearest(device: Any, nvml: Any) -> Nearest:
+    cpus = _optional(lambda: nvml.nvmlDeviceGetCpuAffinity(device, _MASK_WORDS), nvml)
+    nodes = _optional(
+        lambda: nvml.nvmlDeviceGetMemoryAffinity(device, _MASK_WORDS, nvml.NVML_AFFINITY_SCOPE_NODE), nvml
+    )
+    return Nearest(_set_bits(cpus or ()), _set_bits(nodes or ()))
+
+
+def _set_bits(mask: Iterable[int]) -> tuple[int, ...]:
+    return tuple(64 * place + bit for place, bits in enumerate(mask) if bits for bit in range(64) if bits >> bit & 1)
 
 
 def _decoded(value: str | bytes) -> str:

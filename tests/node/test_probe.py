@@ -82,7 +82,7 @@ def test_a_probe_file_of_format_1_opens():
         "fabric": None,
         "nics": {"mlx5_0/1": 400.0},
     }
-    assert Probe.from_dict(stored).to_dict() == stored | {"gpu": "b200", "capability": (10, 0)}
+    assert Probe.from_dict(stored).to_dict() == stored | {"gpu": "b200", "capability": (10, 0), "nearest": ()}
     for damage, said in [
         ({"format": 2}, "newer"),
         ({"count": "many"}, "count"),

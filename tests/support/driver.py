@@ -1,6 +1,7 @@
 """A stand-in for the NVIDIA driver. Names and sizes are those that real drivers print."""
 
 import subprocess
+from itertools import cycle, islice
 from pathlib import Path
 
 ANSWERS = {
@@ -12,6 +13,10 @@ ANSWERS = {
 }
 
 
+def _mask(numbers):
+    return f"{sum(1 << number for number in set(numbers)):x}"
+
+
 class Driver:
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -20,8 +25,13 @@ class Driver:
         subprocess.run(["cc", "-shared", "-fPIC", "-o", self.folder / "libnvidia-ml.so.1", source], check=True)
         self.env = {"LD_LIBRARY_PATH": str(self.folder), "FAKE_DRIVER": str(self.folder)}
 
-    def answer(self, gpu, node="default", count=8, fabric=0, fault="none"):
-        """Returns the variables under which a process sees this driver."""
+    def answer(self, gpu, node="default", count=8, fabric=0, fault="none", near=()):
+        """Returns the variables under which a process sees this driver.
+
+        `near` has the CPUs and the memory nodes of each GPU, and is repeated if it is shorter than the count.
+        """
         major, minor, memory, name = ANSWERS[gpu]
-        (self.folder / node).write_text(f"{count} {major} {minor} {memory} {fabric} {fault} {name}\n")
+        lines = [f"{count} {major} {minor} {memory} {fabric} {fault} {name}"]
+        lines += [f"{_mask(cpus)} {_mask(nodes)}" for cpus, nodes in islice(cycle(near), count)]
+        (self.folder / node).write_text("\n".join(lines) + "\n")
         return self.env

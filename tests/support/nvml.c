@@ -2,6 +2,8 @@
  *
  * It answers from the file $FAKE_DRIVER/$SLURMD_NODENAME, or $FAKE_DRIVER/default off Slurm, which holds one line:
  *   COUNT MAJOR MINOR MEMORY_MIB FABRIC FAULT NAME
+ * Further lines, one for each GPU, give what is nearest to it, as two hexadecimal masks:
+ *   CPUS MEMORY_NODES
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +15,8 @@ enum { SUCCESS = 0, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 }
 static int count, major, minor, fabric;
 static unsigned long long memory_mib;
 static char fault[32], name[96];
+enum { MOST_GPUS = 16, MOST_DIGITS = 256 };
+static char near_cpus[MOST_GPUS][MOST_DIGITS + 1], near_nodes[MOST_GPUS][MOST_DIGITS + 1];
 
 static int fails_by(const char *kind) { return strcmp(fault, kind) == 0; }
 
@@ -23,6 +27,8 @@ int nvmlInitWithFlags(unsigned flags) {
     FILE *answers = fopen(path, "r");
     if (!answers) return DRIVER_NOT_LOADED;
     int read = fscanf(answers, "%d %d %d %llu %d %31s %95[^\n]", &count, &major, &minor, &memory_mib, &fabric, fault, name);
+    for (int gpu = 0; gpu < MOST_GPUS; gpu++)
+        if (fscanf(answers, "%256s %256s", near_cpus[gpu], near_nodes[gpu]) != 2) *near_cpus[gpu] = *near_nodes[gpu] = 0;
     fclose(answers);
     if (fails_by("hang")) sleep(60);
     return read == 7 ? SUCCESS : DRIVER_NOT_LOADED;
@@ -31,10 +37,32 @@ int nvmlInitWithFlags(unsigned flags) {
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *out) { *out = count; return SUCCESS; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *out) { *out = index + 1; return SUCCESS; }
 int nvmlDeviceGetUUID(size_t device, char *out, unsigned size) { snprintf(out, size, "GPU-%zu0", device); return SUCCESS; }
 int nvmlDeviceGetCudaComputeCapability(size_t device, int *a, int *b) { *a = major; *b = minor; return SUCCESS; }
 int nvmlDeviceGetMemoryInfo(size_t device, unsigned long long *total) { *total = memory_mib << 20; return SUCCESS; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *out) {
+    *out = index + 1;
+    return fails_by("first-lost") && index == 0 ? GPU_IS_LOST : SUCCESS;
+}
+
+static int fill_mask(const char *digits, unsigned words, unsigned long long *mask) {
+    size_t length = strlen(digits);
+    memset(mask, 0, words * sizeof *mask);
+    for (size_t place = 0; place < length && place / 16 < words; place++) {
+        char digit[] = {digits[length - 1 - place], 0};
+        mask[place / 16] |= strtoull(digit, NULL, 16) << 4 * (place % 16);
+    }
+    return length ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetCpuAffinity(size_t device, unsigned words, unsigned long long *mask) {
+    return fill_mask(near_cpus[(device - 1) % MOST_GPUS], words, mask);
+}
+
+int nvmlDeviceGetMemoryAffinity(size_t device, unsigned words, unsigned long long *mask, unsigned scope) {
+    return fill_mask(near_nodes[(device - 1) % MOST_GPUS], words, mask);
+}
 
 int nvmlDeviceGetName(size_t device, char *out, unsigned size) {
     snprintf(out, size, "%s", fails_by("odd-one") && device == 1 ? "NVIDIA L40S" : name);
