@@ -91,10 +91,21 @@ def print_probe(node: Probe) -> None:
         "planned as": node.gpu.key,
         "compute capability": ".".join(map(str, node.capability)),
         "memory": f"{node.memory_mib} MiB",
+        "NVLink domain in the node": node.nvlink_domain or "not reported",
         "NVLink fabric": node.fabric or "none between nodes",
         "active NICs": ", ".join(f"{nic} {rate:g} Gb/s" for nic, rate in node.nics.items()) or "none seen",
     }
+    for index, near in enumerate(node.nearest):
+        if near.cpus or near.memory_nodes:
+            rows[f"nearest GPU {index}"] = f"CPUs {_ranges(near.cpus)}, memory nodes {_ranges(near.memory_nodes)}"
     print_table(_table(("this node", ""), rows.items()))
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    """Writes rising numbers as Linux does, as in 0-55,112-167."""
+    present = set(numbers)
+    firsts, lasts = ([n for n in numbers if n + step not in present] for step in (-1, 1))
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)) or "not reported"
 
 
 def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None:

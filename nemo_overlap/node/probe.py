@@ -1,24 +1,23 @@
 """Asks the driver, through NVML, which GPUs this node has. That creates no CUDA context and reads no CUDA variable."""
 
-import ctypes
 import os
-import re
 import reprlib
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nemo_overlap.plan.findings import Finding, JobError, error, warning
+from nemo_overlap.node import gpu_queries
+from nemo_overlap.plan.findings import Finding, JobError, error, note, warning
 from nemo_overlap.plan.parsing.values import count, expand_spans, positive, spans, text, word
 from nemo_overlap.plan.records.hardware import Gpu, identify
 from nemo_overlap.plan.records.job import Job
 
 TIMEOUT_S = 60.0
 INFINIBAND = Path("/sys/class/infiniband")
-_PARTITIONED = "a GPU is partitioned (MIG), and its parts cannot use NCCL together. Use whole GPUs."
-_MASK_WORDS = 128  # of 64 bits; Linux has at most 8,192 CPUs
+_GET_BINDINGS = "Install the bindings there: pip install --upgrade nvidia-ml-py"
 _T = TypeVar("_T")
 
 
@@ -39,10 +38,11 @@ class Probe:
     fabric: str | None = None  # equal on nodes that NVLink joins
     nics: dict[str, float] = field(default_factory=dict)  # Gb/s of each active RDMA port
     nearest: tuple[Nearest, ...] = ()  # for each visible GPU, in the order in which CUDA numbers them
+    nvlink_domain: int | None = None  # consecutive GPUs of this node that NVLink joins; None if the driver does not say
 
     @property
     def gpu(self) -> Gpu:
-        return identify(self.name, self.capability, self.memory_mib)
+        return identify(self.name, self.capability, self.memory_mib, self.nvlink_domain)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": 1, "gpu": self.gpu.key, **asdict(self)}
@@ -60,7 +60,7 @@ class Probe:
         try:
             if read("format", count(1, 10**6)) != 1:
                 raise ValueError("is from a newer nemo-overlap; upgrade this one")
-            values = {"fabric": None, "nics": {}, "nearest": ()} | values
+            values = {"fabric": None, "nics": {}, "nearest": (), "nvlink_domain": None} | values
             return cls(
                 read("name", text).strip(),
                 read("capability", _capability),
@@ -69,6 +69,7 @@ class Probe:
                 read("fabric", lambda fabric: fabric and text(fabric)),
                 read("nics", lambda nics: {str(nic): positive(rate) for nic, rate in dict(nics or {}).items()}),
                 read("nearest", _read_nearest),
+                read("nvlink_domain", lambda size: None if size in (None, "") else count(1, 1024)(size)),
             )
         except (KeyError, TypeError, ValueError) as problem:
             cause = "is missing" if isinstance(problem, KeyError) else f"({reprlib.repr(values[name])}) {problem}"
@@ -111,106 +112,62 @@ def probe() -> Probe:
     thread.start()
     thread.join(TIMEOUT_S)
     if not outcome:
-        raise _fault("driver-fault", f"the NVIDIA driver did not answer in {TIMEOUT_S:g} s. Exclude this node.")
+        silence = error("driver-fault", f"the NVIDIA driver did not answer in {TIMEOUT_S:g} s. Exclude this node.")
+        raise _on_this_node(silence)
+    if isinstance(outcome[0], JobError):
+        raise _on_this_node(*outcome[0].findings)
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]
 
 
-def _fault(code: str, message: str) -> JobError:
-    return JobError(error(code, f"On {node_name()}, {message}"))
+def _on_this_node(*findings: Finding) -> JobError:
+    return JobError(*(replace(finding, message=f"On {node_name()}, {finding.message}") for finding in findings))
 
 
 def _ask_driver() -> Probe:
-    import pynvml as nvml
+    try:
+        import pynvml as nvml
+    except ImportError as problem:
+        message = f"{sys.executable} cannot ask the driver for its GPUs ({problem}). {_GET_BINDINGS}"
+        raise JobError(error("unsupported-version", message)) from None
 
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as problem:
-        raise _fault("no-gpu", f"no NVIDIA driver answers ({problem}). Run this on a node with GPUs.") from None
+        message = f"no NVIDIA driver answers ({problem}). Run this on a node with GPUs."
+        raise JobError(error("no-gpu", message)) from None
     try:
-        devices = _visible(nvml)
-        names = sorted({_decoded(nvml.nvmlDeviceGetName(device)) for device in devices})
-        if len(names) > 1:
-            raise _fault("mixed-gpus", f"the GPUs differ ({', '.join(names)}). Pick one type by CUDA_VISIBLE_DEVICES.")
-        if _optional(lambda: any(nvml.nvmlDeviceGetMigMode(device)[0] for device in devices), nvml):
-            raise _fault("mig", _PARTITIONED)
-        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(devices[0])
-        memory_mib = nvml.nvmlDeviceGetMemoryInfo(devices[0]).total // 1024**2
-        fabric = _optional(lambda: _fabric(devices[0], nvml), nvml)
-        nearest = tuple(_nearest(device, nvml) for device in devices)
-        return Probe(names[0], (major, minor), memory_mib, len(devices), fabric, _nics(), nearest)
+        node = _describe(gpu_queries.visible_devices(nvml), nvml)
     except nvml.NVMLError as problem:
-        raise _fault("driver-fault", f"the NVIDIA driver failed: {problem}. Exclude this node.") from None
+        raise JobError(error("driver-fault", f"the NVIDIA driver failed: {problem}. Exclude this node.")) from None
+    except AttributeError as problem:
+        raise _bindings_too_old(nvml, problem.name) from None
     finally:
-        _optional(lambda: nvml.nvmlShutdown(), nvml)
+        gpu_queries.optional(lambda: nvml.nvmlShutdown(), nvml)
+    if node.gpu.rack_scale and not hasattr(nvml, "nvmlDeviceGetGpuFabricInfo"):  # it would seem to have no fabric
+        raise _bindings_too_old(nvml, "nvmlDeviceGetGpuFabricInfo")
+    return node
 
 
-def _visible(nvml: Any) -> list[Any]:
-    """Opens the GPUs that CUDA will see, in its order. NVML ignores CUDA_VISIBLE_DEVICES."""
-    wanted, total = os.environ.get("CUDA_VISIBLE_DEVICES"), nvml.nvmlDeviceGetCount()
-    if not total:
-        raise _fault("no-gpu", "the driver shows no GPU. Ask the scheduler for some (gpus_per_node).")
-    indices = list(range(total)) if wanted is None else _named_indices(wanted, total, nvml)
-    if not indices:
-        raise _fault("no-gpu", f"CUDA_VISIBLE_DEVICES={wanted!r} hides all {total} GPUs. Unset it.")
-    return [nvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
+def _bindings_too_old(nvml: Any, lacking: str | None) -> JobError:
+    message = f"{sys.executable} imports {nvml.__file__}, which is too old to have {lacking}. {_GET_BINDINGS}"
+    return JobError(error("unsupported-version", message))
 
 
-def _named_indices(wanted: str, total: int, nvml: Any) -> list[int]:
-    """Reads indices and starts of UUIDs as CUDA does: the list ends at the first entry that names no single GPU."""
-
-    def uuid(index: int) -> str:  # a GPU that is lost has none, and may be another job's
-        return _decoded(_optional(lambda: nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)), nvml) or "")
-
-    uuids = [uuid(index) for index in range(total)] if "GPU-" in wanted else []
-    indices: list[int] = []
-    for entry in (entry.strip() for entry in wanted.split(",")):
-        if entry.startswith("MIG-"):
-            raise _fault("mig", _PARTITIONED)
-        if entry.startswith("GPU-"):
-            named = [index for index in range(total) if uuids[index].startswith(entry)]
-        else:
-            named = [index for index in range(total) if re.fullmatch(f"0*{index}", entry)]
-        if len(named) != 1:
-            break
-        if named[0] in indices:
-            raise _fault("no-gpu", f"CUDA_VISIBLE_DEVICES={wanted!r} names GPU {named[0]} twice. Name each once.")
-        indices += named
-    return indices
-
-
-def _nearest(device: Any, nvml: Any) -> Nearest:
-    cpus = _optional(lambda: nvml.nvmlDeviceGetCpuAffinity(device, _MASK_WORDS), nvml)
-    nodes = _optional(
-        lambda: nvml.nvmlDeviceGetMemoryAffinity(device, _MASK_WORDS, nvml.NVML_AFFINITY_SCOPE_NODE), nvml
+def _describe(devices: list[Any], nvml: Any) -> Probe:
+    name = gpu_queries.common_name(devices, nvml)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(devices[0])
+    return Probe(
+        name,
+        (major, minor),
+        gpu_queries.least_memory_mib(devices, nvml),
+        len(devices),
+        gpu_queries.fabric(devices[0], nvml),
+        _nics(),
+        tuple(Nearest(gpu_queries.nearest_cpus(d, nvml), gpu_queries.nearest_memory_nodes(d, nvml)) for d in devices),
+        gpu_queries.nvlink_domain(devices, nvml),
     )
-    return Nearest(_set_bits(cpus or ()), _set_bits(nodes or ()))
-
-
-def _set_bits(mask: Iterable[int]) -> tuple[int, ...]:
-    return tuple(64 * place + bit for place, bits in enumerate(mask) if bits for bit in range(64) if bits >> bit & 1)
-
-
-def _decoded(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _optional(query: Callable[[], _T], nvml: Any) -> _T | None:
-    """Returns the query's answer, or None if it fails. Older drivers, bindings and GPUs lack some queries."""
-    try:
-        return query()
-    except (nvml.NVMLError, AttributeError):
-        return None
-
-
-def _fabric(device: Any, nvml: Any) -> str | None:
-    info = nvml.c_nvmlGpuFabricInfo_t()
-    nvml.nvmlDeviceGetGpuFabricInfo(device, ctypes.byref(info))
-    cluster = bytes(info.clusterUuid)
-    # An 8-GPU board reports a completed fabric too; only a non-zero cluster means NVLink between nodes.
-    joined = info.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == 0 and any(cluster)
-    return f"{cluster.hex()}.{info.cliqueId}" if joined else None
 
 
 def _nics() -> dict[str, float]:
@@ -232,11 +189,16 @@ def contradictions(node: Probe, job: Job | None = None) -> Iterator[Finding]:
     gpu = node.gpu
     alone = job is not None and job.num_nodes == 1
     if job and node.count < job.gpus_per_node:
-        message = f"The job needs {job.gpus_per_node} GPUs a node and sees {node.count}. Set num_gpus_per_node."
-        yield error("too-few-gpus", message)
-    if node.memory_mib / 1024 < 0.95 * gpu.memory_gib:
-        message = f"The GPU has {node.memory_mib / 1024:.0f} GiB; plans for {gpu.key} count on {gpu.memory_gib:.0f}."
-        yield warning("node-differs", f"{message} Leave more room, with recompute_layers.")
+        yield error(
+            "too-few-gpus",
+            f"The job needs {job.gpus_per_node} GPUs a node and sees {node.count}. Every rank must see all of its "
+            "node's: remove what hides some (gpus_per_task, --gpu-bind, CUDA_VISIBLE_DEVICES), or ask the scheduler "
+            "for more (gpus_per_node). If the node has no more, set num_gpus_per_node.",
+        )
+    counted_on = min(gpu.nvlink_domain, node.count, job.gpus_per_node if job else node.count)
+    if node.nvlink_domain and node.nvlink_domain < counted_on:
+        message = f"The NVLink domain here is {node.nvlink_domain}; plans for {gpu.key} count on {counted_on}."
+        yield warning("node-differs", f"{message} Check the fabric manager, or set tp_comm_overlap=False.")
     if gpu.rack_scale and not node.fabric and not alone:
         message = f"The GPU has joined no NVLink fabric, but plans for {gpu.key} count on NVLink between nodes."
         yield warning("node-differs", f"{message} Check the fabric manager and IMEX.")
@@ -245,3 +207,9 @@ def contradictions(node: Probe, job: Job | None = None) -> Iterator[Finding]:
     if node.nics and seen < 0.75 * assumed and not alone:
         message = f"Active NICs give {seen:g} Gb/s a GPU; the plan counts on {assumed:g}."
         yield warning("node-differs", f"{message} If none is down, set link_gbps={seen:g}.")
+    if job and not node.nics and not job.link_gbps and not alone and job.gpus > gpu.nvlink_reach(job.gpus_per_node):
+        yield note(
+            "network-unchecked",
+            f"The plan assumes a network of {assumed:g} Gb/s a GPU, and {INFINIBAND} shows no active port to check "
+            "that by, as on Slingshot, TCPX or plain Ethernet. Set link_gbps to your network's rate.",
+        )

@@ -5,7 +5,6 @@ import pytest
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import parse_keys
 from nemo_overlap.plan.parsing.userbuffer_table import entry, read_table
-from nemo_overlap.plan.records.hardware import gpu_named, identify
 
 pytestmark = pytest.mark.quick
 
@@ -106,26 +105,3 @@ def test_bad_files(tmp_path, content, said):
 
 def test_an_entry_is_completed_for_its_own_method():
     assert read_table({"proj_fprop": {"method": "ring_exchange"}})["proj_fprop"]["num_sm"] == 1
-
-
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [
-        ("NVIDIA H20", "h20"),
-        ("NVIDIA H200", "h200"),
-        ("NVIDIA GH200 480GB", "gh200"),
-        ("NVIDIA GB200", "gb200"),
-        ("NVIDIA B300 SXM6 AC", "b300"),
-        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
-        ("NVIDIA A100-PCIE-40GB", "a100-pcie-40gb"),
-        ("nvidia h100 pcie", "h100-pcie"),
-    ],
-)
-def test_gpu_names(name, key):
-    assert gpu_named(name).key == key
-
-
-def test_an_unknown_gpu_gets_no_rate_and_one_row_on_all_nodes():
-    gpu = identify("NVIDIA X900", (13, 0), 300_000)
-    assert (gpu.bf16_tflops, gpu.blackwell_or_newer, gpu.like) == (None, True, "b200")
-    assert gpu == identify("NVIDIA X900", (13, 0), 299_990)

@@ -11,7 +11,7 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 from nemo_overlap import JobError, check
 from nemo_overlap.node import run_record
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
-from nemo_overlap.node.probe import Probe
+from nemo_overlap.node.probe import Nearest, Probe
 from nemo_overlap.node.run_record import read_resume_state
 from nemo_overlap.plan.parsing.files import read_mapping
 from nemo_overlap.plan.records.layout import Layout
@@ -60,6 +60,12 @@ def test_a_run_record_opens_after_a_setting_is_added(monkeypatch):
     pins = read_resume_state(FORMAT_1).pins
     assert pins.get(later) == 3
     assert Layout.first_stage_layers not in pins  # the run may have had uneven stages, which were not recorded then
+
+
+def test_a_probe_with_affinity_and_links_opens():
+    probed = Probe.from_dict(read_mapping(FORMAT_1.with_name("format_1_with_links") / "probe.json", "a probe"))
+    assert probed.nearest == (Nearest((0, 1), (0,)), Nearest((2, 3), (1,)))
+    assert (probed.gpu.key, probed.gpu.nvlink_domain) == ("x900", 2)
 
 
 def test_a_saved_rehearsal_opens():

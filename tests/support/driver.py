@@ -25,13 +25,14 @@ class Driver:
         subprocess.run(["cc", "-shared", "-fPIC", "-o", self.folder / "libnvidia-ml.so.1", source], check=True)
         self.env = {"LD_LIBRARY_PATH": str(self.folder), "FAKE_DRIVER": str(self.folder)}
 
-    def answer(self, gpu, node="default", count=8, fabric=0, fault="none", near=()):
+    def answer(self, gpu, node="default", count=8, fabric=0, fault="none", near=(), nvlink=0):
         """Returns the variables under which a process sees this driver.
 
+        `gpu` is a key of ANSWERS, or such an answer. `nvlink` is the size of the runs of GPUs that NVLink joins.
         `near` has the CPUs and the memory nodes of each GPU, and is repeated if it is shorter than the count.
         """
-        major, minor, memory, name = ANSWERS[gpu]
-        lines = [f"{count} {major} {minor} {memory} {fabric} {fault} {name}"]
+        major, minor, memory, name = ANSWERS[gpu] if isinstance(gpu, str) else gpu
+        lines = [f"{count} {major} {minor} {memory} {fabric} {nvlink} {fault} {name}"]
         lines += [f"{_mask(cpus)} {_mask(nodes)}" for cpus, nodes in islice(cycle(near), count)]
         (self.folder / node).write_text("\n".join(lines) + "\n")
         return self.env

@@ -42,6 +42,7 @@ def sustained_rates(job: Job, gpu: Gpu, constants: Constants) -> Rates:
     assert gpu.bf16_tflops and gpu.memory_gb_per_s, "callers pass a GPU with rates"
     matmul = {
         (8, 0): constants.matmul_ampere,
+        (8, 6): constants.matmul_ampere,
         (10, 0): constants.matmul_blackwell,
         (10, 3): constants.matmul_blackwell_ultra,
     }.get(gpu.capability, constants.matmul_hopper)

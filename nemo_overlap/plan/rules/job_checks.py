@@ -18,9 +18,11 @@ def hardware_findings(job: Job, gpu: Gpu) -> Iterator[Finding]:
         way_out = f"Use precision={'bf16' if gpu.supports('bf16') else 'fp16'}, or one of {', '.join(able)}."
         yield error("precision-unsupported", f"{gpu.key} cannot compute in {job.precision}. {way_out}")
     if gpu is not CPU and gpu.key not in GPUS:
+        nvlink = f"an NVLink domain of {gpu.nvlink_domain}" if gpu.nvlink_gb_per_s else "no NVLink"
         message = (
-            f"{gpu.key} is not in our table. It is treated by its compute capability, {gpu.capability[0]}."
-            f"{gpu.capability[1]}, like a {gpu.like} without NVLink, and gets no estimate of speed."
+            f"{gpu.key} is not in our table. It is planned like {gpu.like}, with compute capability "
+            f"{gpu.capability[0]}.{gpu.capability[1]}, {gpu.memory_gib:.0f} GiB and {nvlink}, and gets no estimate of "
+            "speed."
         )
         yield warning("unlisted-gpu", message)
     if gpu.rack_scale and job.gpus_per_node > gpu.gpus_per_node:
