@@ -22,7 +22,7 @@ test-nemo: .venv/installed  # all tests that start no ranks
 quick: .venv/installed  # the tests that need neither torch nor NeMo
 	$(PYTEST) -m quick tests/cli tests/node tests/plan tests/recipes tests/report
 
-gpu:  # on a node with two GPUs, in the environment that is active, such as NVIDIA's container
+gpu:  # in the active environment; one GPU, torch, nvidia-ml-py and pytest run all but the training tests
 	$(PYTHON) -m pytest -m gpu tests/gpu
 
 test-install:

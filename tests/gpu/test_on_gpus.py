@@ -1,12 +1,12 @@
-"""What no CPU can show. `make gpu` runs these on a node."""
+"""Training on two GPUs, with and without each overlap."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-from nemo_overlap.node.probe import probe
 from tests.support.commands import BIN, command
 
 pytestmark = pytest.mark.gpu
@@ -15,21 +15,23 @@ SMALL = dict(num_nodes=1, num_gpus_per_node=2, seq_length=2048, global_batch_siz
 PLAIN = dict(tp=1, pp=1, cp=1, fsdp=False, cuda_graphs=False, memory_check=False)
 
 
+@pytest.fixture(autouse=True)
+def _two_gpus_and_the_libraries():
+    lacking = [name for name in ("nemo", "megatron", "transformer_engine") if not find_spec(name)]
+    if not (BIN / "nemo-overlap").exists():
+        lacking.append("this package installed")
+    if torch.cuda.device_count() < 2:
+        lacking.append("two GPUs")
+    if lacking:
+        pytest.skip(f"needs {', '.join(lacking)}")
+
+
 def train(folder, **keys):
     words = [f"{key}={value}" for key, value in (SMALL | PLAIN | {"dir": folder} | keys).items()]
     ranks = [BIN / "torchrun", "--standalone", "--nproc-per-node=2", Path(__file__).with_name("two_ranks.py")]
     done = command("nemo-overlap", "exec", "llama3_8b_perf", *words, "--", *ranks, folder / "result.json")
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "result.json").read_text())
-
-
-def test_the_probe_agrees_with_cuda():
-    node, device = probe(), torch.cuda.get_device_properties(0)
-    assert (node.name, node.capability, node.count) == (
-        device.name,
-        (device.major, device.minor),
-        torch.cuda.device_count(),
-    )
 
 
 def test_userbuffers_leave_the_loss_alone(tmp_path):
