@@ -86,7 +86,9 @@ def _capability(value: Any) -> tuple[int, int]:
 
 def _read_nearest(entries: Any) -> tuple[Nearest, ...]:
     def numbers(value: Any) -> tuple[int, ...]:
-        return () if value in (None, "", [], ()) else tuple(expand_spans(spans(value)))
+        if isinstance(value, list | tuple):
+            return tuple(sorted(set(map(count(0, 2**16), value))))
+        return () if value in (None, "") else tuple(expand_spans(spans(value)))
 
     if not isinstance(entries or (), list | tuple) or not all(isinstance(entry, dict) for entry in entries or ()):
         raise ValueError("must be a list with the cpus and memory_nodes of each GPU")

@@ -182,12 +182,14 @@ def test_a_probe_file_of_format_1_opens():
     }
     added = {"gpu": "b200", "capability": (10, 0), "nearest": (), "nvlink_domain": None}
     assert Probe.from_dict(stored).to_dict() == stored | added
+    by_hand = stored | {"nearest": [{"cpus": "0-2,8", "memory_nodes": [1.0]}]}
+    assert Probe.from_dict(by_hand).nearest == (Nearest((0, 1, 2, 8), (1,)),)
     for damage, said in [
         ({"format": 2}, "newer"),
         ({"count": "many"}, "count"),
         ({"capability": 9}, "major and a minor"),
         ({"nearest": [0, 1]}, "nearest .* a list with the cpus"),
-        ({"nearest": [{"cpus": [-1]}]}, "nearest .* must be numbers"),
+        ({"nearest": [{"cpus": [-1]}]}, "nearest .* must be a whole number"),
         ({"nvlink_domain": 0}, "nvlink_domain"),
     ]:
         with pytest.raises(JobError, match=said):
