@@ -10,15 +10,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_overlap import __version__, versions
-from nemo_overlap.node.agreement import Vote, cast_vote
+from nemo_overlap.node import binding, task_findings
+from nemo_overlap.node.agreement import Vote
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
-from nemo_overlap.node.probe import Probe, node_name, probe
-from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE, HOOK_FOLDER
+from nemo_overlap.node.network import site_network
+from nemo_overlap.node.probe import Nearest, Probe, node_name, probe
+from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE, HOOK_FOLDER, NEAREST_VARIABLE
+from nemo_overlap.node.roster import Roster
 from nemo_overlap.node.run_record import has_checkpoint, read_resume_state
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.rules.environment import script_environment
 from nemo_overlap.plan.rules.variables import MANAGED
+
+_OF_THIS_NODE = ("node-differs", "few-cpus")  # every other finding is printed by the first task alone
 
 
 def say(message: str) -> None:
@@ -37,7 +43,7 @@ def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) 
         probed = None
     elif probed is None:
         probed = probe()
-    return Node(task, probed, inherited, resume_state, _torch_version(), in_time)
+    return Node(task, probed, inherited, resume_state, _torch_version(), in_time, site_network())
 
 
 def _torch_version() -> tuple[int, int] | None:
@@ -48,7 +54,7 @@ def _torch_version() -> tuple[int, int] | None:
     return (int(version[1]), int(version[2])) if version else None
 
 
-def boot(task: Task, vote_folder: Path | None = None, probed: Probe | None = None) -> None:
+def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) -> None:
     """Prepares this process's environment for `task`. Raises JobError if the task cannot run here.
 
     `probed` stands for the driver's answer, on a node that is only emulated.
@@ -57,9 +63,9 @@ def boot(task: Task, vote_folder: Path | None = None, probed: Probe | None = Non
     node = inspect_node(task, probed=probed)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
     if plan := node.booted_plan():
-        if vote_folder:
-            cast_vote(vote_folder, Vote.of(plan))
-        env, findings, title = plan.env, plan.findings, plan.title
+        if roster and roster.join(Vote.of(plan)):
+            roster.call_the_roll(plan.job.startup_timeout_s, say)
+        env, findings, title = plan.env, (*plan.findings, *task_findings.on_slurm(plan.job)), plan.title
     else:
         decisions = script_environment(task.request, node.hardware)
         env, findings, title = decisions.env, tuple(decisions.findings), f"a script on {node.hardware.gpu.key}"
@@ -70,8 +76,26 @@ def boot(task: Task, vote_folder: Path | None = None, probed: Probe | None = Non
         _hide_cuda(task.job.emulated)
 
     lines = [f"{node_name()}: {title}; {' '.join(f'{name}={value}' for name, value in env.items())}"]
-    lines += [str(finding) for finding in findings if first or finding.code == "node-differs"]
+    lines += [str(finding) for finding in findings if first or finding.code in _OF_THIS_NODE]
     say("\n".join(lines))
+    _bind_ranks(node)
+
+
+def _bind_ranks(node: Node) -> None:
+    os.environ.pop(NEAREST_VARIABLE, None)  # left by an outer boot stage
+    job, nearest = node.task.job, node.probe.nearest if node.probe else ()
+    if not (node.task.request.pins[RunOptions.numa_binding] and any(each.cpus for each in nearest)):
+        return
+    if binding.is_one_rank(job.gpus_per_node if job else None):
+        bind_and_say(nearest)
+    else:
+        binding.leave_for_the_ranks(nearest)
+        _put_on_python_path(HOOK_FOLDER)
+
+
+def bind_and_say(nearest: Sequence[Nearest]) -> None:
+    if done := binding.bind_this_rank(nearest):
+        say(f"{node_name()}: {done}.")
 
 
 def _check_libraries(task: Task) -> None:
@@ -138,8 +162,10 @@ def node_for(digest: str) -> Node | None:
         return node
     tasks = Submission.decode(os.environ[JOB_VARIABLE]).tasks if JOB_VARIABLE in os.environ else ()
     if task := next((task for task in tasks if task.digest == digest), None):
-        node = inspect_node(task, in_time=False)  # an executor without a boot stage: late for variables, not layouts
+        node = inspect_node(task, in_time=False)  # an executor without a boot stage: late for CUDA, but not for NCCL
         os.environ[NODE_VARIABLE] = node.encode()
+        if plan := node.booted_plan():
+            os.environ.update({name: value for name, value in plan.env.items() if name.startswith("NCCL_")})
         return node
     if node and node.task.job and node.task.submitted:  # a script, or a command under `exec`, may submit others
         message = (
@@ -155,7 +181,7 @@ def main(shipped_to: str | None = None) -> NoReturn:
     command = sys.argv[1:]
     step = ".".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
     try:
-        boot(submitted_task(command), Path(shipped_to, "votes", step) if shipped_to else None)
+        boot(submitted_task(command), Roster(Path(shipped_to, "roster", step)) if shipped_to else None)
         _put_on_python_path(shipped_to)
         replace_process(command)
     except JobError as problem:

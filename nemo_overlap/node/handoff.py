@@ -8,7 +8,7 @@ import base64
 import json
 import os
 import zlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from nemo_overlap import __version__
@@ -21,6 +21,7 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.site_network import SiteNetwork
 from nemo_overlap.plan.resolve import rehearsal_hardware
 from nemo_overlap.plan.resume import FROM_THE_RECORD, ResumeState, resolve_resumed
 
@@ -62,11 +63,14 @@ class Node:
     resume_state: ResumeState | None = None  # from the run's record, if there is a checkpoint to resume from
     torch_version: tuple[int, int] | None = None
     in_time: bool = True  # False: there was no boot stage, and the process found this out for itself
+    network: SiteNetwork = field(default_factory=SiteNetwork)
 
     @property
     def hardware(self) -> Hardware:
         hardware = Hardware(self.probe.gpu) if self.probe else rehearsal_hardware(self.task.job)
-        return replace(hardware, inherited_env=self.inherited_env, torch_version=self.torch_version)
+        return replace(
+            hardware, inherited_env=self.inherited_env, torch_version=self.torch_version, network=self.network
+        )
 
     def plan(self, job: Job, request: Request) -> Plan:
         plan = resolve_resumed(job, self.hardware, request, self.resume_state)
@@ -91,6 +95,7 @@ class Node:
                 "resume_state": {"values": resumed.pins.by_name, "blend": resumed.blend} if resumed else None,
                 "torch_version": self.torch_version,
                 "in_time": self.in_time,
+                "network": asdict(self.network),
             }
         )
 
@@ -109,6 +114,7 @@ class Node:
                 ResumeState(Pins.named(resumed["values"], FROM_THE_RECORD), resumed["blend"]) if resumed else None,
                 tuple(torch_version) if torch_version else None,
                 stored["in_time"],
+                SiteNetwork(**stored.get("network", {})),
             )
         except (ValueError, TypeError, KeyError) as problem:
             raise _unreadable(NODE_VARIABLE, problem) from None

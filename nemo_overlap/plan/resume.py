@@ -79,5 +79,8 @@ def save_lead_s(job: Job) -> int:
 
     The rates are assumptions about a busy parallel file system, not measurements.
     """
-    checkpoint_gb = 14 * job.model.parameters / 1e9  # 16-bit weights, and fp32 weights and two moments
-    return round(60 + 2 * checkpoint_gb / min(0.5 * job.num_nodes, 10))
+    return round(60 + 2 * checkpoint_bytes(job) / 1e9 / min(0.5 * job.num_nodes, 10))
+
+
+def checkpoint_bytes(job: Job) -> int:
+    return 14 * job.model.parameters  # 16-bit weights, and fp32 weights and two moments

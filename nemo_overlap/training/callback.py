@@ -43,7 +43,7 @@ class CommOverlapCallback(Callback):
     Takes the arguments of NeMo's `MegatronCommOverlapCallback`; docs/overlap.md has the rule for each. One that is
     left None is chosen for the job and the GPU, unless the model, DDP or optimizer config has a value of its own.
 
-    In one of our recipes the constructor blocks, for up to 30 minutes, until all ranks have compared their plans.
+    In one of our recipes the constructor blocks until all ranks have compared their plans, or for `startup_timeout_s`.
     Ranks with different layouts would otherwise hang as NeMo creates the process groups.
 
     Args:
@@ -95,7 +95,7 @@ class CommOverlapCallback(Callback):
         self._before = BeforeTheTrainer(note, node, node.booted_plan() if node and booted_for_it else None)
         # Building the recipe is the last moment of ours before NeMo creates the process groups.
         if note.name and self._before.plan:
-            ranks.agree_before_groups(Vote.of(self._before.plan))
+            ranks.agree_before_groups(Vote.of(self._before.plan), self._before.plan.job.startup_timeout_s)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         model = pl_module

@@ -25,7 +25,7 @@ from tests.support.plans import codes, job_and_request, message, plan_of
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr("nemo_overlap.training.ranks.agree_before_groups", lambda vote: None)
+    monkeypatch.setattr("nemo_overlap.training.ranks.agree_before_groups", lambda vote, timeout_s: None)
     monkeypatch.setattr("nemo_overlap.training.context.ContextParallelism.prepare", lambda *_: None)
     te.install("newest", monkeypatch)
 

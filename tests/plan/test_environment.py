@@ -1,7 +1,7 @@
 import pytest
 
 from nemo_overlap.plan.records.hardware import GPUS
-from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, MANAGED
+from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, MANAGED, NEWER_ALLOCATOR
 from tests.support.plans import codes, plan_of
 
 pytestmark = pytest.mark.quick
@@ -72,6 +72,17 @@ def test_the_users_expandable_segments_win_over_a_variants_graphs_but_not_over_t
     assert codes(plan_of(gpu="b200", cuda_graphs=True, request=users), "error") == {"expandable-segments"}
 
 
+def test_the_allocators_newer_name_counts_as_much():
+    expands, other = {NEWER_ALLOCATOR: "expandable_segments:True"}, {NEWER_ALLOCATOR: "max_split_size_mb:64"}
+    assert codes(plan_of(gpu="b200", cuda_graphs=True, request={"env": expands}), "error") == {"expandable-segments"}
+    assert not plan_of(gpu="b200", request={"env": expands}).layout.cuda_graphs
+    assert plan_of(gpu="b200", hardware={"inherited_env": expands}).env[ALLOCATOR] == ""
+    assert plan_of(hardware={"inherited_env": other}).env[ALLOCATOR] == "max_split_size_mb:64"
+    images = {"inherited_env": {ALLOCATOR: "garbage_collection_threshold:0.8"}}
+    assert plan_of(hardware=images, request={"env": other}).env[ALLOCATOR] == "max_split_size_mb:64"
+    assert "allocator-twice" in codes(plan_of(request={"env": other | images["inherited_env"]}), "warning")
+
+
 def test_attention_variables_give_way_to_a_chosen_backend():
     assert "NVTE_FUSED_ATTN" in plan_of().env
     assert "NVTE_FUSED_ATTN" not in plan_of(config={"attention_backend": "flash"}).env
@@ -88,4 +99,4 @@ def test_every_variable_is_declared():
         dict(name="llama3_8b", precision="fp8", deterministic=True, hardware={"torch_version": (2, 7)}),
         dict(name="nemotron4_340b"),
     ]
-    assert {name for job in jobs for name in plan_of(**job).env} == set(MANAGED)
+    assert {name for job in jobs for name in plan_of(**job).env} == set(MANAGED) - {NEWER_ALLOCATOR}

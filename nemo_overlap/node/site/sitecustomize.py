@@ -1,7 +1,7 @@
 """Python's start-up hook, which hands over to any other sitecustomize.
 
-It is the boot stage of the local executor, and gives every process of a rehearsal its CUDA libraries: none, or the
-emulator's.
+It is the boot stage of the local executor, binds the ranks that torchrun starts, and gives every process of a
+rehearsal its CUDA libraries: none, or the emulator's.
 """
 
 import importlib.machinery
@@ -26,9 +26,23 @@ def _emulate(te_source: str) -> None:
     intercept(Path(te_source))
 
 
-def _boot(here: Path) -> None:
-    # Child processes inherit the finished environment, and need not boot again.
+def _spare_the_children(here: Path) -> None:
+    """Takes the hook off PYTHONPATH. Child processes inherit the finished environment and the binding."""
     os.environ["PYTHONPATH"] = os.pathsep.join(_without(here, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+
+
+def _bind_if_rank(here: Path) -> None:
+    from nemo_overlap.node import binding
+
+    if binding.started_by_torchrun():
+        from nemo_overlap.node.boot import bind_and_say
+
+        _spare_the_children(here)
+        bind_and_say(binding.take_what_was_left())
+
+
+def _boot(here: Path) -> None:
+    _spare_the_children(here)
     from nemo_overlap.node.boot import boot, say, submitted_task
     from nemo_overlap.plan.findings import JobError
 
@@ -50,9 +64,11 @@ def _start() -> None:
     here = Path(__file__).resolve().parent
     sys.path[:] = _without(here, sys.path)
     _make_importable(here)
-    from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE
+    from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE, NEAREST_VARIABLE
 
-    if HIDDEN_VARIABLE not in os.environ:
+    if os.environ.get(NEAREST_VARIABLE):
+        _bind_if_rank(here)
+    elif HIDDEN_VARIABLE not in os.environ:
         _boot(here)
     for hidden in os.environ.get(HIDDEN_VARIABLE, "").split():
         sys.modules[hidden] = None  # type: ignore[assignment]

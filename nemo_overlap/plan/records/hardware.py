@@ -7,6 +7,7 @@ from typing import Any, Literal
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.parsing.values import word
 from nemo_overlap.plan.records.gpu_names import hint, normal
+from nemo_overlap.plan.records.site_network import SiteNetwork
 
 Precision = Literal["bf16", "fp16", "fp8", "mxfp8", "fp32"]
 _OLDEST_CAPABILITY: dict[Precision, tuple[int, int]] = {"bf16": (8, 0), "fp8": (8, 9), "mxfp8": (10, 0)}
@@ -176,3 +177,4 @@ class Hardware:
     torch_version: tuple[int, int] | None = None
     split_tp_group: str | None = None  # the nodes of a TP group that turned out not to share an NVLink fabric
     inherited_env: Mapping[str, str] = field(default_factory=dict)
+    network: SiteNetwork = field(default_factory=SiteNetwork)

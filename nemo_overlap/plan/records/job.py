@@ -106,7 +106,7 @@ class Job:
     )
     deterministic: Setting[bool] = setting(False, boolean, doc="Make the run repeatable to the bit, at a cost in speed")
     startup_timeout_s: Setting[int] = setting(
-        1800, count(1, 86_400), doc="Seconds that a collective may wait until training runs"
+        1800, count(1, 86_400), doc="Seconds that ranks wait for each other until training runs"
     )
     rehearsal: Setting[bool] = setting(
         False, boolean, name="rehearse", doc="Train a small model of the recipe on the CPU"

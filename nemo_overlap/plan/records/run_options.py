@@ -1,4 +1,4 @@
-"""The keys that only shape the recipe's graph. Those that a rule reads are fields of `Job`."""
+"""The keys that shape the recipe's graph or its launch. Those that a rule reads are fields of `Job`."""
 
 from dataclasses import dataclass
 
@@ -50,6 +50,7 @@ class RunOptions:
     sharp: Setting[bool] = setting(
         False, boolean, doc='In-network reduction. Also set the executor\'s `network="sharp"`'
     )
+    numa_binding: Setting[bool] = setting(True, boolean, doc="Bind each rank to the CPUs and memory nearest its GPU")
     profile_steps: Setting[str | None] = setting(None, spans, doc="Steps to trace with the profiler, such as `5-7`")
     profile_ranks: Setting[str | None] = setting(
         None, spans, doc="Ranks to trace, such as `0+8`", when_unset="Up to eight, spread evenly"

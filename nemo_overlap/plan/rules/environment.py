@@ -3,39 +3,48 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nemo_overlap.plan.findings import error, note, warning
+from nemo_overlap.plan.findings import Finding, error, note, warning
 from nemo_overlap.plan.records.hardware import CPU, Gpu, Hardware, relatives
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import SET_BY_USER, Origin, Why
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.site_network import UNSEEN, SiteNetwork
 from nemo_overlap.plan.rules import nemo_quirks, variables
 from nemo_overlap.plan.rules.decisions import Decisions
-from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, EXPANDABLE, expands_segments
+from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, EXPANDABLE, allocator_setting, expands_segments
 
 _WIDTH_OF_405B = 16384
+_NVLS = "NCCL_NVLS_ENABLE"
 
 
 @dataclass(frozen=True)
 class _Environment:
     decisions: Decisions
     inherited: Mapping[str, str]
+    network: SiteNetwork
 
-    def put(self, name: str, value: str, reason: str, origin: Origin | None = None, *, binding: bool = False) -> None:
-        """Sets a variable, unless the executor has it. An inherited value wins too, unless ours is `binding`."""
+    def put(self, name: str, value: str, reason: str, origin: Origin | None = None, *, needed: bool = False) -> None:
+        """Sets a variable, unless the executor has it. What the site has set wins too, unless ours is `needed`."""
         why = Why(reason, origin)
         if name in self.decisions.request.env:
             value, why = self.decisions.request.env[name], SET_BY_USER
-        elif name in self.inherited and not binding:
+        elif needed:
+            pass
+        elif name in self.inherited:
             value, why = self.inherited[name], Why("Inherited from the shell or the image.")
+        elif name in self.network.settings:
+            value, why = self.network.settings[name], Why("The site's, from NCCL's configuration files.")
+        elif self.network.plugin and name.startswith("NCCL_"):
+            return
         self.decisions.env[name] = value
         self.decisions.whys[name] = why
 
 
 def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, decisions: Decisions) -> None:
     """Decides every variable. For a script, `job` is None, and `layout` holds only what the user stated."""
-    gpu, env = hardware.gpu, _Environment(decisions, hardware.inherited_env)
+    gpu, env = hardware.gpu, _Environment(decisions, hardware.inherited_env, hardware.network)
     older_torch = hardware.torch_version is not None and hardware.torch_version < (2, 9)
     for name, value, reason in _for_hangs(job):
         env.put(name, value, reason)
@@ -44,7 +53,7 @@ def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, deci
     if job and job.deterministic:
         reason = "With deterministic=True, cuBLAS, TE and NCCL keep to one order of summing."
         for name, value in variables.DETERMINISTIC.items():
-            env.put(name, value, reason, binding=True)
+            env.put(name, value, reason, needed=True)
     if gpu is CPU:
         env.put("OMP_NUM_THREADS", "1", "Several ranks share a few cores.")
         return
@@ -58,6 +67,7 @@ def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, deci
     for name, (value, reason) in variables.ALWAYS.items():
         env.put(name, value, reason)
     _decide_allocator(gpu, layout, job, env)
+    decisions.findings += _site_findings(env)
 
 
 def _decide_connections(gpu: Gpu, layout: Layout, job: Job | None, env: _Environment) -> None:
@@ -68,7 +78,7 @@ def _decide_connections(gpu: Gpu, layout: Layout, job: Job | None, env: _Environ
         return
     ucc = job is not None and job.config.pipeline_model_parallel_comm_backend == "ucc"
     value, reason = _connections(gpu, layout, ucc)
-    env.put(CONNECTIONS, value, reason, binding=True)
+    env.put(CONNECTIONS, value, reason, needed=True)
     _check_connections(value, reason, crashes_at_1=layout.fsdp or ucc, inherited=env.inherited, decisions=decisions)
 
 
@@ -79,18 +89,20 @@ def _decide_communication(gpu: Gpu, layout: Layout, env: _Environment) -> None:
         for name in variables.MARGINS:
             env.put(name, str(request.layernorm_sm_margin), reason)
     if layout.pp > 1 and request.p2p_chunk_size:
-        env.put("NCCL_P2P_NET_CHUNKSIZE", str(request.p2p_chunk_size), *SET_BY_USER, binding=True)
+        env.put("NCCL_P2P_NET_CHUNKSIZE", str(request.p2p_chunk_size), *SET_BY_USER, needed=True)
     elif layout.pp > 1:
-        reason = "Pipeline sends are large, and bigger chunks carry them faster; NVIDIA's scripts use 2 MiB."
+        reason = "NVIDIA's 2 MiB for pipeline sends. NCCL caps it at an eighth of NCCL_BUFFSIZE, 512 KiB by default."
         env.put("NCCL_P2P_NET_CHUNKSIZE", str(2 * 1024**2), reason)
     if layout.buffer_registration:
-        env.put("NCCL_NVLS_ENABLE", "1", "With registered buffers the NVLink switch does the reduction.", binding=True)
+        # A shell may hold the 0 of a job without them. A site that turns it off in a file or a plugin has a reason.
+        sites = _NVLS in env.network.settings or env.network.plugin is not None
+        env.put(_NVLS, "1", "With registered buffers, an NVLink switch can do the reduction.", needed=not sites)
         env.put("NCCL_CTA_POLICY", "1", "With registered buffers NCCL can leave more SMs to compute.")
     else:
-        env.put("NCCL_NVLS_ENABLE", "0", "NVLink SHARP costs memory and gains little without registered buffers.")
+        env.put(_NVLS, "0", "NVLink SHARP costs memory and gains little without registered buffers.")
     if env.decisions[OverlapSettings.tp_comm_overlap]:
         if not gpu.multicast:
-            env.put("UB_SKIPMC", "1", f"{gpu.key} has no CUDA multicast, so userbuffers use CUDA IPC.", binding=True)
+            env.put("UB_SKIPMC", "1", f"{gpu.key} has no CUDA multicast, so userbuffers use CUDA IPC.", needed=True)
         _check_skip_multicast(gpu, env.decisions)
     if gpu.rack_scale:
         for name, value in variables.GRACE.items():
@@ -108,19 +120,46 @@ def _decide_kernels(job: Job, layout: Layout, env: _Environment) -> None:
 
 
 def _decide_allocator(gpu: Gpu, layout: Layout, job: Job | None, env: _Environment) -> None:
-    if not (layout.cuda_graphs or layout.buffer_registration):
-        # A script may use CUDA graphs for all we know, and NVIDIA's scripts leave it out on B200.
-        if job and (gpu.rack_scale or "b200" not in relatives(gpu)):
-            env.put(ALLOCATOR, EXPANDABLE, "Less fragmentation, as in NVIDIA's runs.")
+    """Decides the allocator's setting. It goes under the older name, which every torch reads, and reads first."""
+    users, inherited = allocator_setting(env.decisions.request.env), allocator_setting(env.inherited)
+    clash = "CUDA graphs" if layout.cuda_graphs else "buffer registration" if layout.buffer_registration else None
+    if users is not None:
+        env.put(ALLOCATOR, users, *SET_BY_USER, needed=True)
+        env.decisions.findings += _allocator_findings(env.decisions.request.env, clash)
+    elif inherited is not None and clash and expands_segments(env.inherited):
+        rest = [option for option in inherited.replace(" ", "").split(",") if option != EXPANDABLE]
+        env.put(ALLOCATOR, ",".join(rest), f"As inherited, less {EXPANDABLE}, which crashes with {clash}.", needed=True)
+    elif inherited is not None:
+        env.put(ALLOCATOR, inherited, "Inherited from the shell or the image.")
+    # A script may use CUDA graphs for all we know, and NVIDIA's scripts leave it out on B200.
+    elif job and not clash and (gpu.rack_scale or "b200" not in relatives(gpu)):
+        env.put(ALLOCATOR, EXPANDABLE, "Less fragmentation, as in NVIDIA's runs.")
+
+
+def _allocator_findings(users: Mapping[str, str], clash: str | None) -> Iterator[Finding]:
+    name = ALLOCATOR if ALLOCATOR in users else variables.NEWER_ALLOCATOR
+    if clash and expands_segments(users):
+        yield error(
+            "expandable-segments", f"Your {name}={users[name]} crashes with {clash}. Remove {EXPANDABLE} from it."
+        )
+    if users.get(variables.NEWER_ALLOCATOR, users[name]) != users[name]:
+        message = f"torch reads your {ALLOCATOR}, and ignores your {variables.NEWER_ALLOCATOR}. Keep one of them."
+        yield warning("allocator-twice", message)
+
+
+def _site_findings(env: _Environment) -> Iterator[Finding]:
+    """Says where the site's network decides, and where a request goes against it."""
+    network, decided = env.network, env.decisions.env
+    if network is UNSEEN:
         return
-    clash, users = "CUDA graphs" if layout.cuda_graphs else "buffer registration", env.decisions.request.env
-    if expands_segments(users):
-        message = f"Your {ALLOCATOR}={users[ALLOCATOR]} crashes with {clash}. Remove {EXPANDABLE} from it."
-        env.decisions.findings.append(error("expandable-segments", message))
-    elif expands_segments(env.inherited):
-        rest = [option for option in env.inherited[ALLOCATOR].replace(" ", "").split(",") if option != EXPANDABLE]
-        reason = f"As inherited, less {EXPANDABLE}, which crashes with {clash}."
-        env.put(ALLOCATOR, ",".join(rest), reason, binding=True)
+    sites = network.settings | {name: value for name, value in env.inherited.items() if name.startswith("NCCL_")}
+    chosen = {name: value for name, value in decided.items() if name.startswith("NCCL_") and value != sites.get(name)}
+    if against := [f"{name}={value}" for name, value in chosen.items() if network.plugin or name in network.settings]:
+        whose = f"{network.plugin}, which may end the job" if network.plugin else "NCCL's configuration files"
+        message = f"This job asks for {', '.join(against)}, which overrides {whose}."
+        yield warning("site-overridden", f"{message} To keep the site's, remove the variable or the key that sets it.")
+    elif network.plugin:
+        yield note("site-network", f"This node has {network.plugin}, so NCCL's variables are left to it.")
 
 
 def _wants_cudnn_norms(job: Job, layout: Layout) -> bool:
@@ -133,6 +172,11 @@ def _for_hangs(job: Job | None) -> Iterator[tuple[str, str, str]]:
     yield "TORCH_FR_BUFFER_SIZE", "2000", reason
     for name in variables.DUMP_ON_TIMEOUT:
         yield name, "1", reason
+    yield (
+        variables.ON_ERROR,
+        "3",
+        "A failed rank ends without aborting NCCL first, which can block it or lose the dump.",
+    )
     if job and (job.run_dir or job.recipe):
         run_dir = job.run_dir or f"{nemo_quirks.RUNS_FOLDER}/{job.recipe}"
         yield variables.DUMP_FILE, f"{run_dir}/flight_recorder/rank_", reason

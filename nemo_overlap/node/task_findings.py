@@ -1,0 +1,30 @@
+"""What only a running Slurm task can tell: the CPUs that it got, and how long its torchrun lets a save take."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+from nemo_overlap.node.binding import is_one_rank
+from nemo_overlap.plan.findings import Finding, warning
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.sources import find_source
+
+_SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
+
+def on_slurm(job: Job) -> Iterator[Finding]:
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    cpus = len(os.sched_getaffinity(0))
+    if cpus < job.gpus_per_node and not is_one_rank(job.gpus_per_node):
+        message = f"This node's {job.gpus_per_node} ranks share {cpus} CPU(s), so the GPUs will wait for them."
+        yield warning("few-cpus", f"{message} Set the executor's exclusive=True, or raise its cpus_per_task.")
+    runs_torchrun = "torchrun" in sys.argv  # `job.launcher` counts ft_launcher too, which waits half an hour
+    if job.saves and runs_torchrun and not _torchrun_can_wait():
+        message = "When the job is preempted, this torchrun kills the ranks after 30 s, even in the middle of a save."
+        yield warning("save-cut-short", f"{message} Remove the executor's launcher, so that srun starts each rank.")
+
+
+def _torchrun_can_wait() -> bool:
+    torch = find_source("torch")
+    return torch is not None and _SHUTDOWN_TIMEOUT in (torch.read("distributed/launcher/api.py") or "")

@@ -1,0 +1,67 @@
+"""The real boot stage and the real kernel calls, on a stand-in driver whose GPUs lie near one CPU each."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from nemo_overlap.node import binding
+from nemo_overlap.node.probe import Nearest
+from tests.support.commands import BIN, command
+
+CPUS = sorted(os.sched_getaffinity(0))
+pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+NEAR = [([cpu], [0]) for cpu in CPUS[:2]]
+
+WITNESS = """
+import json, os, sys
+policy = open("/proc/self/numa_maps").readline().split()[1]
+seen = [int(os.getenv("LOCAL_RANK", -1)), sorted(os.sched_getaffinity(0)), policy, os.getenv("PYTHONPATH", "")]
+sys.stdout.write(json.dumps(seen) + "\\n")
+"""
+ONE_OF_TWO_TASKS = {"SLURM_JOB_ID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+
+
+def boot(driver, *launcher, env, keys=(), near=NEAR):
+    job = ["llama3_8b_perf", "num_gpus_per_node=2", "num_nodes=4", *keys]
+    node = driver.answer("h100", count=2, near=near) | {"PYTHONPATH": ""} | env
+    done = command("nemo-overlap", "exec", *job, "--", *launcher, sys.executable, "-c", WITNESS, env=node)
+    assert done.returncode == 0, done.stderr
+    return sorted(map(json.loads, done.stdout.splitlines())), done.stderr
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("visible", "cpu"), [("0,1", 1), ("1,0", 0)])
+def test_a_slurm_task_is_bound_near_its_own_gpu(driver, visible, cpu):
+    [seen], said = boot(driver, env=ONE_OF_TWO_TASKS | {"SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": visible})
+    assert seen[1:] == [[CPUS[cpu]], "prefer:0", ""]
+    assert f"local rank 1 is bound to CPUs {CPUS[cpu]}, memory prefer:0." in said
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("reason", [dict(keys=["numa_binding=false"]), dict(near=())], ids=["key", "driver"])
+def test_it_stays_unbound_on_request_or_where_the_driver_does_not_say(driver, reason):
+    [seen], said = boot(driver, env=ONE_OF_TWO_TASKS | {"SLURM_LOCALID": "1"}, **reason)
+    assert (seen[1:3], "bound" in said) == ([CPUS, "default"], False)
+
+
+def test_each_rank_of_torchrun_is_bound_and_torchrun_is_not(driver):
+    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"]
+    seen, _ = boot(driver, *torchrun, env={"LOCAL_RANK": "0"})  # as pyxis sets it, for torchrun itself
+    assert seen == [[rank, [CPUS[rank]], "prefer:0", ""] for rank in (0, 1)]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("allowed", "bound"),
+    [(range(112), range(56, 112)), (range(50, 64), range(56, 64)), (range(43, 57), None), (range(14), None)],
+)
+def test_it_stays_within_what_slurm_gave_and_never_squeezes_a_rank(monkeypatch, allowed, bound):
+    masks = [set(allowed)]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: masks[-1])
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: masks.append(cpus))
+    monkeypatch.setenv("SLURM_LOCALID", "1")
+    said = binding.bind_this_rank([Nearest(tuple(range(56))), Nearest(tuple(range(56, 112)))])
+    assert masks[-1] == set(bound or allowed)
+    assert ("is not bound" in said) == (bound is None)
