@@ -60,8 +60,11 @@ def executor_for(recipe, options):
         nodes=recipe.trainer.num_nodes,
         ntasks_per_node=gpus,
         gpus_per_node=gpus,
+        exclusive=True,
+        mem="0",
         container_image=options.image,
         container_mounts=[f"{options.dir}:{options.dir}"] if options.image else [],
+        srun_args=["--mpi=pmix", *(["--no-container-mount-home"] if options.image else [])],
         packager=run.Packager(),
         poll_estimated_start_time=False,
     )

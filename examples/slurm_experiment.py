@@ -33,8 +33,11 @@ def main() -> None:
         nodes=options.nodes,
         ntasks_per_node=8,
         gpus_per_node=8,
+        exclusive=True,  # all of each node's CPUs
+        mem="0",  # and all of its memory
         time="00:30:00",
         container_image=options.image,
+        srun_args=["--mpi=pmix", *(["--no-container-mount-home"] if options.image else [])],
         tunnel=tunnel,
         packager=run.Packager(),  # no code of your own to ship
     )

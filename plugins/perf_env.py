@@ -1,14 +1,16 @@
 """The plugin that checks a job, and arranges for its compute nodes to finish the plan."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import nemo_run as run
+from lightning.pytorch.callbacks import Callback
 
 from nemo_overlap.graph.check import plan_for
 from nemo_overlap.graph.late import prepare_for_node
-from nemo_overlap.graph.pieces import configs_of
+from nemo_overlap.graph.pieces import callbacks_of, configs_of
 from nemo_overlap.graph.read import Reading, read_recipe
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
 from nemo_overlap.node.task import Task
@@ -22,12 +24,15 @@ from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.site_network import UNSEEN
 from nemo_overlap.plan.resolve import resolve
 from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.environment import script_environment
 from nemo_overlap.plan.rules.variables import MANAGED
-from nemo_overlap.plugins import batch_script, executors, images
+from nemo_overlap.plugins import allocation, batch_script, executors, images, saving, variables
+from nemo_overlap.plugins.slurm_options import SlurmTask
+from nemo_overlap.training.access import class_of
 
 
 @dataclass(kw_only=True)
@@ -44,6 +49,7 @@ class PerfEnvPlugin(run.Plugin):
         user_buffer_registration: register data-parallel buffers with NCCL. By default the recipe decides.
         tp, pp, cp, fsdp: the layout of a `run.Script`, which cannot be read.
         image_check: False lets a recipe into an image whose tag is known not to work, because you have repaired it.
+        numa_binding: False leaves the ranks unbound, as the key of that name does for one of our recipes.
     """
 
     enable_layernorm_sm_margin: bool = True
@@ -57,6 +63,7 @@ class PerfEnvPlugin(run.Plugin):
     cp: int | None = None
     fsdp: bool | None = None
     image_check: bool = True
+    numa_binding: bool | None = None
 
     def setup(self, task: Any, executor: Any) -> None:
         # NeMo-Run calls this once for each task of a group, with the executor that they share.
@@ -65,7 +72,7 @@ class PerfEnvPlugin(run.Plugin):
         earlier = Submission.decode(executor.env_vars[JOB_VARIABLE]) if JOB_VARIABLE in executor.env_vars else None
 
         request, findings = self._request(task, executor, earlier)
-        findings += executors.findings_for(executor, index)
+        findings += executors.findings_for(executor, index, is_installed=earlier is not None)
         if configs_of(task):
             reading, plan = self._review(task, executor, request, index)
             findings += plan.findings
@@ -80,14 +87,15 @@ class PerfEnvPlugin(run.Plugin):
         if index == len(seen):
             seen.append(task)
         tasks = (*others[:index], entry, *others[index + 1 :])
-        findings += self._install(executor, tasks, earlier.escaped if earlier else ())
+        script_env = [name for each in seen if isinstance(each, run.Script) for name in each.env]
+        findings += self._install(executor, tasks, earlier.escaped if earlier else (), script_env)
         for finding in findings:
             print(f"nemo-overlap: {finding}", file=sys.stderr)
 
     def preview(self, task: Any, executor: Any | None) -> Plan:
         """Returns the plan that `setup` would check, and changes nothing."""
         request, findings = self._request(task, executor, None)
-        findings += executors.findings_for(executor, 0)
+        findings += executors.findings_for(executor, 0, is_installed=False)
         plan = self._review(task, executor, request, 0)[1]
         return replace(plan, findings=(*findings, *plan.findings))
 
@@ -101,8 +109,9 @@ class PerfEnvPlugin(run.Plugin):
             findings.append(nemo_quirks.PLUGIN_LEFT_OVER)
             env = {name: value for name, value in env.items() if name not in nemo_quirks.PLUGIN_WRITES}
         margin = self._number("layernorm_sm_margin", 0, 128) if self.enable_layernorm_sm_margin else None
+        registration = layout_pins(buffer_registration=True) if self.user_buffer_registration else Pins()
         request = Request(
-            pins=layout_pins(buffer_registration=True) if self.user_buffer_registration else Pins(),
+            pins=registration | user_pins({RunOptions.numa_binding.name: self.numa_binding}),
             env=env,
             layernorm_sm_margin=margin,
             p2p_chunk_size=self._number("nccl_pp_comm_chunksize", 2, 2**31),
@@ -139,21 +148,22 @@ class PerfEnvPlugin(run.Plugin):
                 )
         findings += images.findings_for(images.image_of(executor, index), refuse=self.image_check)
         if isinstance(executor, run.SlurmExecutor):
-            lead_s = own.pins.get(RunOptions.save_lead_s)
-            findings += batch_script.findings_for(executor, job, save_lead_s(job) if lead_s is None else lead_s)
+            findings += _slurm_findings(SlurmTask(executor, index), task, job, own)
         if executor and executors.launches_ranks(executor):
             job = replace(job, launcher="torchrun")
         request = own.with_environment_of(base).with_pins(base.pins)
         reading = reading._replace(job=job, request=request, findings=findings)
         return reading, plan_for(reading)
 
-    def _install(self, executor: Any, tasks: tuple[Task, ...], escaped: tuple[str, ...]) -> list[Finding]:
-        encoded = Submission(tasks, tuple(sorted({*executor.env_vars, "PYTHONPATH"} - {JOB_VARIABLE}))).encode()
+    def _install(
+        self, executor: Any, tasks: tuple[Task, ...], escaped: tuple[str, ...], script_env: list[str]
+    ) -> list[Finding]:
+        encoded = Submission(tasks, tuple(sorted({*executor.env_vars, "PYTHONPATH"} - {*variables.OURS}))).encode()
         findings = []
         if self.enable_vboost and not isinstance(executor, run.SlurmExecutor):
             findings.append(warning("vboost-needs-slurm", "enable_vboost=True does nothing on this executor."))
         if isinstance(executor, run.SlurmExecutor):
-            executors.install_on_slurm(executor, encoded, escaped)
+            executors.install_on_slurm(executor, encoded, escaped, script_env)
             requeue = any(task.job and task.job.saves for task in tasks)
             batch_script.add_lines(executor, vboost=self.enable_vboost, requeue=requeue)
         elif isinstance(executor, run.LocalExecutor):
@@ -170,14 +180,14 @@ class PerfEnvPlugin(run.Plugin):
         gpus = [gpu for gpu in GPUS.values() if self.gpu_sm100_or_newer in (None, gpu.blackwell_or_newer)]
         if task.job and task.job.gpu != "auto":
             gpus = [GPUS[task.job.gpu]]
-        envs = [env for gpu in gpus if (env := _variables(task, Hardware(gpu))) is not None]
+        envs = [env for gpu in gpus if (env := _variables(task, Hardware(gpu, network=UNSEEN))) is not None]
         names = {name for env in envs for name in env}
         lost = sorted(name for name in names if any(env.get(name) != envs[0].get(name) for env in envs))
         for name in names - set(lost):
             executor.env_vars.setdefault(name, envs[0][name])
         message = (
             f"{type(executor).__name__} has no boot stage. nemo-overlap is not shipped, so install it in the image; "
-            "the layout is still chosen on the node."
+            "the layout and NCCL's defaults are chosen on the node for one of our recipes, and left alone otherwise."
         )
         if lost:
             message += (
@@ -185,6 +195,17 @@ class PerfEnvPlugin(run.Plugin):
             )
         report = warning if lost else note
         return report("no-boot-stage", message)
+
+
+def _slurm_findings(task: SlurmTask, recipe: Any, job: Job, request: Request) -> Iterator[Finding]:
+    yield from allocation.findings_for(task, job)
+    network = task.option("network")
+    if job.config.use_sharp and not (network and "sharp" in network.value):
+        message = "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."
+        yield error("sharp-not-requested", message)
+    lead_s = request.pins.get(RunOptions.save_lead_s)
+    marks_its_end = any(class_of(each).__name__ == "FaultToleranceCallback" for each in callbacks_of(recipe, Callback))
+    yield from saving.findings_for(task, job, save_lead_s(job) if lead_s is None else lead_s, marks_its_end)
 
 
 def _variables(task: Task, hardware: Hardware) -> dict[str, str] | None:

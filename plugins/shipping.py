@@ -3,19 +3,25 @@
 import shutil
 import subprocess
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import nemo_run as run
 
 import nemo_overlap
+from nemo_overlap.plugins import secrets
 
 FOLDER = "overlap_boot"  # in the job's folder, next to `code`
 _MAIN = """\
 import os
+import sys
 
 from nemo_overlap.node.boot import main
 
-main(os.path.dirname(os.path.abspath(__file__)))
+here = os.path.dirname(os.path.abspath(__file__))
+sys.path.append(os.path.join(here, "bindings"))  # last, so that the node's own come first
+main(here)
 """
 
 
@@ -28,11 +34,19 @@ class WithBootStage(run.Packager):
 
     inner: run.Packager = field(default_factory=run.Packager)
 
+    def guard_secrets_of(self, executor: Any) -> None:
+        """Has `package` look for secrets. By then the folder exists, and later plugins have added their variables."""
+        self._executor = executor
+
     def package(self, path: Path, job_dir: str, name: str) -> str | None:
+        if executor := getattr(self, "_executor", None):  # it is no field, so a saved job lacks it
+            secrets.close_folder(executor)
         target = Path(job_dir, FOLDER)
         # Following links brings `recipes` and `plugins` along from an editable install. The bytecode comes too, with
         # its times, so that thousands of tasks do not each compile the boot stage.
         shutil.copytree(Path(nemo_overlap.__file__).parent, target / "nemo_overlap", dirs_exist_ok=True)
+        (target / "bindings").mkdir(exist_ok=True)
+        shutil.copy2(str(metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")), target / "bindings")
         (target / "__main__.py").write_text(_MAIN)
         if isinstance(self.inner, run.GitArchivePackager):  # NeMo-Run does this for a packager of that type only
             top = subprocess.run(["git", "rev-parse", "--show-toplevel"], check=True, stdout=subprocess.PIPE, text=True)

@@ -11,29 +11,10 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import JobError, PerfEnvPlugin
 from nemo_overlap.node.boot import submitted_task
-from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
+from nemo_overlap.node.handoff import JOB_VARIABLE
 from nemo_overlap.plan.rules.variables import CONNECTIONS
 from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
-
-REAL_DATA = dict(data_path="/data/web", tokenizer="/models/llama", dir="/runs")
-
-
-def slurm(**arguments):
-    return run.SlurmExecutor(
-        **dict(account="a", nodes=8, ntasks_per_node=8, time="4:00:00", packager=run.Packager()) | arguments
-    )
-
-
-def set_up(recipe, executor, plugin=None):
-    (plugin or PerfEnvPlugin()).setup(recipe, executor)
-    return Submission.decode(executor.env_vars[JOB_VARIABLE]).tasks[-1]
-
-
-def batch_script(task, executor, home, plugins):
-    with run.Experiment("test", executor=executor) as experiment:
-        experiment.add(task, name="test", plugins=plugins)
-        experiment.dryrun(log=False, delete_exp_dir=False)
-    return next(home.rglob("*_sbatch.sh")).read_text()
+from tests.support.submitting import REAL_DATA, batch_script, set_up, slurm
 
 
 def test_it_takes_the_stock_arguments():
@@ -162,6 +143,7 @@ def test_an_executor_without_a_boot_stage_is_told_what_it_loses(capsys, gpu, con
     executor = run.DockerExecutor(container_image="image", ntasks_per_node=8)
     set_up(llama3_8b_perf(gpu=gpu), executor)
     assert (executor.env_vars.get(CONNECTIONS), executor.env_vars["TORCH_NCCL_HIGH_PRIORITY"]) == (connections, "1")
+    assert [name for name in executor.env_vars if name.startswith("NCCL_")] == []  # they would beat the site's
     assert (CONNECTIONS in capsys.readouterr().err) == (connections is None)
 
 
@@ -174,7 +156,7 @@ def test_the_local_executor_boots_before_anything_and_keeps_the_users_start_up_h
         "import json, os, sitecustomize\n"
         f"json.dump([*sitecustomize.seen, os.environ['TEXT']], open({str(tmp_path / 'seen')!r}, 'w'))"
     )
-    text = "a 'b' $$ $HOME; c"
+    text = "a 'b' $$ $HOME; c ${app_id} $replica_id $$$"
     env = driver.answer("b200") | {"PYTHONPATH": str(tmp_path / "a b"), "TEXT": text}
     with run.Experiment("test", executor=run.LocalExecutor(env_vars=env), skip_status_at_exit=True) as experiment:
         experiment.add(run.Script(str(tmp_path / "job.py"), entrypoint=sys.executable), plugins=[PerfEnvPlugin(tp=2)])

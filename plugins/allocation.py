@@ -1,0 +1,177 @@
+"""Checks what a Slurm job will be given: its ranks, and their GPUs, CPUs, memory and rack."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.resume import checkpoint_bytes
+from nemo_overlap.plugins.slurm_options import Option, SlurmTask
+
+# Allowances, not measurements: the trainer, NCCL's proxy thread and two data loaders; their memory before any save.
+_CPUS_A_RANK = 4
+_GIB_A_RANK = 8
+_RACK = GPUS["gb200"]
+_NODES_IN_A_RACK = _RACK.nvlink_domain // _RACK.gpus_per_node
+_GIB = {"K": 2**-20, "M": 2**-10, "": 2**-10, "G": 1, "T": 2**10}
+
+
+class Size(NamedTuple):
+    nodes: int
+    tasks_per_node: int  # what srun starts
+    ranks_per_node: int
+
+
+def size_of(task: SlurmTask) -> Size:
+    """Returns what Slurm and the launcher will really start. `nproc_per_node()` does not know that yet."""
+    executor = task.executor
+    nodes = task.number("nodes") or executor.nnodes()
+    tasks = task.number("ntasks-per-node") or 1
+    if total := task.number("ntasks"):
+        tasks = -(-total // nodes)
+    if task.launcher == "srun":
+        return Size(nodes, tasks, tasks)
+    if task.launcher == "template":  # its script may start the ranks itself
+        return Size(nodes, tasks, executor.nproc_per_node())
+    ranks = executor.torchrun_nproc_per_node or executor.ntasks_per_node
+    return Size(nodes, tasks if _keeps_its_task_count(task) else 1, ranks)
+
+
+def _keeps_its_task_count(task: SlurmTask) -> Option | None:
+    """Returns the option, if any, that escapes NeMo-Run when it lowers `ntasks_per_node` to 1 for a launcher."""
+    option = task.option("ntasks") or task.option("ntasks-per-node")
+    is_the_field = option and option.source == f"ntasks_per_node={option.value}"
+    return None if is_the_field and not task.executor.heterogeneous else option
+
+
+def findings_for(task: SlurmTask, job: Job) -> Iterator[Finding]:
+    size = size_of(task)
+    yield from _rank_findings(task, size)
+    if task.launcher != "template":
+        yield from _gpu_findings(task, size, job)
+    yield from _cpu_findings(task, size)
+    yield from _memory_findings(task, size, job)
+    yield from _segment_findings(task, size, job)
+
+
+def _rank_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
+    total, nodes = task.option("ntasks"), task.option("nodes")
+    if total and total.number and total.number % size.nodes:
+        message = f"{total.source} gives the {size.nodes} nodes unequal numbers of ranks."
+        yield error("executor-ranks", f"{message} Remove it, and set ntasks_per_node.")
+    if task.launcher not in ("torchrun", "ft"):
+        return
+    if size.tasks_per_node > 1 and (option := _keeps_its_task_count(task)):
+        message = f"{option.source} starts {size.tasks_per_node} launchers on each node, and each starts all its ranks."
+        yield error("executor-ranks", f"{message} Make it one task a node, with torchrun_nproc_per_node for the ranks.")
+    if nodes and size.nodes != task.executor.nnodes():
+        message = (
+            f"The launcher will wait for {task.executor.nnodes()} nodes, but {nodes.source} starts it on {size.nodes}."
+        )
+        yield error("executor-ranks", f"{message} Make them equal.")
+
+
+def _gpus_per_node(task: SlurmTask, size: Size) -> tuple[int, str] | None:
+    """Returns the GPUs that each node gets, and the option that says so."""
+    for flag, factor in (("gpus-per-node", 1), ("gpus", 1 / size.nodes), ("gpus-per-task", size.tasks_per_node)):
+        if (option := task.option(flag)) and option.number:
+            return int(option.number * factor), option.source
+    gres = task.option("gres")
+    if gres and (match := re.search(r"(?:^|,)gpu(?::[^:,]+)?:(\d+)(?:,|$)", gres.value)):
+        return int(match[1]), gres.source
+    return None
+
+
+def _gpu_binding(task: SlurmTask) -> Option | None:
+    """Returns the option, if any, under which Slurm shows each task only its own GPUs."""
+    if bind := task.option("gpu-bind"):
+        return None if bind.value.endswith("none") else bind
+    if (bind := task.option("tres-bind")) and "gpu" in bind.value:
+        return None if bind.value.endswith("none") else bind
+    tres = task.option("tres-per-task")
+    return (
+        task.option("gpus-per-task")
+        or task.option("ntasks-per-gpu")
+        or (tres if tres and "gpu" in tres.value else None)
+    )
+
+
+def _gpu_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
+    ranks, binding = size.ranks_per_node, _gpu_binding(task)
+    gpus, source = _gpus_per_node(task, size) or (ranks, "")
+    one_task_has_them_all = size.tasks_per_node == 1 and binding == task.option("gpus-per-task") and gpus >= ranks
+    if binding and ranks > 1 and not one_task_has_them_all:
+        message = f"With {binding.source} a task sees only some of its node's GPUs, but rank N must find device N."
+        yield error("gpu-binding", f"{message} Remove it, and set gpus_per_node={ranks}.")
+    elif ranks == 1 and gpus > 1:
+        message = f"The executor asks for {gpus} GPUs a node ({source}), and starts one rank there."
+        yield error("executor-ranks", f"{message} Set {_ranks_field(task)}={gpus}, with or without a launcher.")
+    elif ranks != gpus and not job.rehearsal:
+        report = error if ranks > gpus else warning
+        message = f"The executor starts {ranks} ranks a node, on {gpus} GPUs ({source}). Each rank takes one GPU."
+        yield report("executor-ranks", f"{message} Set {_ranks_field(task)}={gpus}, or ask for {ranks} GPUs.")
+
+
+def _ranks_field(task: SlurmTask) -> str:
+    launches = task.launcher != "srun" and task.executor.torchrun_nproc_per_node
+    return "torchrun_nproc_per_node" if launches else "ntasks_per_node"
+
+
+def _cpu_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
+    exclusive = task.on_sbatch("exclusive")
+    if exclusive and exclusive.value in ("True", "topo"):  # with `user` or `mcs`, a job gets only what it asks for
+        return
+    per_task, per_gpu = task.option("cpus-per-task"), task.option("cpus-per-gpu")
+    wanted = f"cpus_per_task={_CPUS_A_RANK * size.ranks_per_node // size.tasks_per_node} or more"
+    if per_gpu and per_gpu.number:
+        cpus, asks = per_gpu.number * size.ranks_per_node, per_gpu.source
+        wanted = f"cpus_per_gpu={_CPUS_A_RANK} or more"
+    elif per_task and per_task.number:
+        cpus, asks = per_task.number * size.tasks_per_node, per_task.source
+    else:
+        cpus, asks = size.tasks_per_node, "Slurm's default, unless the site has another"
+    if cpus < _CPUS_A_RANK * size.ranks_per_node:
+        message = f"A node's {size.ranks_per_node} rank(s) and their data loaders get {cpus} CPU(s) in all ({asks})."
+        yield warning("few-cpus", f"{message} Set the executor's exclusive=True, or {wanted}.")
+
+
+def _memory_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
+    # A save copies each rank's share of the checkpoint to the host.
+    saved_gib = checkpoint_bytes(job) / size.nodes / 2**30 if job.writes_checkpoints else 0
+    needed = round(_GIB_A_RANK * size.ranks_per_node + saved_gib)
+    way_out = f'Set the executor\'s mem="0", which is all of it, or mem="{needed}G" or more.'
+    cpus = (task.number("cpus-per-task") or 0) * size.tasks_per_node  # 0 where that is not known
+    shares = {"mem": 1, "mem-per-gpu": size.ranks_per_node, "mem-per-cpu": cpus}
+    asked = [(option, count) for flag, count in shares.items() if (option := task.option(flag))]
+    if not asked:
+        message = "The executor asks for no memory, so each node gets the site's default, even with exclusive=True."
+        yield warning("little-memory", f"{message} {way_out}")
+    for option, count in asked:
+        amount = re.fullmatch(r"(\d+)([KMGT]?)B?", option.value.upper())
+        gib = int(amount[1]) * _GIB[amount[2]] * count if amount else 0
+        if 0 < gib < needed:
+            message = f"{option.source} gives each node {gib:g} GiB, and its ranks may need {needed}."
+            yield warning(
+                "little-memory", f"{message} {way_out if 'mem=' in option.source else f'Remove it. {way_out}'}"
+            )
+
+
+def _segment_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
+    gpu, segment = GPUS.get(job.gpu), task.on_sbatch("segment")
+    largest = max(count for count in range(1, _NODES_IN_A_RACK + 1) if size.nodes % count == 0)
+    way_out = f"Set the executor's segment={largest}."
+    if segment and segment.number and size.nodes % segment.number:
+        yield error("segment", f"{segment.source} does not divide the {size.nodes} nodes, as Slurm requires. {way_out}")
+    # With gpu=auto, only the size of a node hints at a rack.
+    may_be_a_rack = gpu.rack_scale if gpu else size.ranks_per_node == _RACK.gpus_per_node
+    if job.rehearsal or not may_be_a_rack or size.nodes <= _NODES_IN_A_RACK:
+        return
+    if not (segment and segment.number and segment.number <= _NODES_IN_A_RACK):
+        rack = gpu.key if gpu else "gb200 or gb300"
+        message = (
+            f"{size.nodes} nodes are more than the {_NODES_IN_A_RACK} of a {rack} rack. Without a segment that fits "
+            "one, Slurm may scatter neighbouring ranks over racks that NVLink does not join."
+        )
+        yield warning("segment", f"{message} {way_out}{'' if gpu else ' On another GPU, name it with gpu=.'}")
