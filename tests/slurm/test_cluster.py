@@ -5,7 +5,6 @@ import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,8 +13,11 @@ import pytest
 
 from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.node.handoff import NODE_VARIABLE, Node
-from nemo_overlap.recipes import llama3_70b_perf
+from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
 from tests.support.commands import BIN, ROOT, command
+from tests.support.container import EXAMPLE_IMAGE, IMAGE_PATH, PYTHON_HOME
+from tests.support.project import commit_with_workspace
+from tests.support.slurm import NODES
 from tests.support.ssh import sshd
 from tests.support.te import forbid_in_ranks
 
@@ -24,19 +26,25 @@ pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("nemorun_home")]
 AWKWARD = "a b 'c' \"d\" $HOME $$ ${x} $(touch ran) `touch ran`; touch ran\ntouch ran #"
 
 
+def write_shims(folder, python):
+    """Writes a `python` and a `torchrun` that stop short, into a folder that may be mounted anywhere."""
+    folder.mkdir(parents=True)
+    shutil.copy(ROOT / "tests/support/stop_short.py", folder)
+    stop = f'exec {python} "${{0%/*}}/stop_short.py" "$@"'
+    (folder / "torchrun").write_text(f"#!/bin/bash\n{stop}\n")
+    (folder / "python").write_text(f'#!/bin/bash\n[ "$1" = -m ] && {stop}\nexec {python} "$@"\n')
+    for shim in folder.iterdir():
+        shim.chmod(0o755)
+    return folder
+
+
 class Job:
     """A job that stops short of building the model."""
 
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.reports = cluster, folder, folder / "reports"
         self.reports.mkdir()
-        shims = folder / "shims"
-        shims.mkdir()
-        stop = f'exec {sys.executable} {ROOT}/tests/support/stop_short.py "$@"'
-        (shims / "torchrun").write_text(f"#!/bin/bash\n{stop}\n")
-        (shims / "python").write_text(f'#!/bin/bash\n[ "$1" = -m ] && {stop}\nexec {sys.executable} "$@"\n')
-        for shim in shims.iterdir():
-            shim.chmod(0o755)
+        shims = write_shims(folder / "shims", sys.executable)
         self.env = {
             "PATH": f"{shims}:{cluster.login_path}:{os.environ['PATH']}",
             "REPORTS": str(self.reports),
@@ -68,19 +76,19 @@ class Job:
 
 
 @pytest.fixture(scope="module")
-def job(cluster, tmp_path_factory):
-    """Submitted once, by the `nemo` command, from a git repository."""
-    job = Job(cluster, tmp_path_factory.mktemp("job"))
-    project = job.folder / "project"
-    project.mkdir()
-    shutil.copy(ROOT / "examples/workspace.py", project)
-    for git in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
-        subprocess.run(["git", *git.split()], cwd=project, check=True)
+def job(cluster):
+    """Submitted once, by the `nemo` command, from a git repository. Its image holds this environment."""
+    variables = {"PATH": f"/opt/shims:{IMAGE_PATH}", "REPORTS": "/runs/job/reports"}
+    image = cluster.containers.add_image(EXAMPLE_IMAGE, sys.prefix, variables)
+    write_shims(image / "opt/shims", f"{PYTHON_HOME}/bin/python")
+    (folder := cluster.containers.on_host("/runs/job")).mkdir()
+    job = Job(cluster, folder)
+    project = commit_with_workspace(folder / "project")
     cluster.install(everywhere="h100")
-    arguments = ["--factory", "llama3_70b_perf", "-y", "run.executor=cluster"]
+    arguments = ["--factory", "llama3_70b_perf", "-y", "run.executor=cluster", "run.executor.launcher=torchrun"]
     submitted = command("nemo", "llm", "pretrain", *arguments, env=job.env, cwd=project)
     assert submitted.returncode == 0, submitted.stdout + submitted.stderr
-    assert cluster.final_state(cluster.last_job()) == "COMPLETED"
+    assert cluster.final_state(cluster.last_job()) == "COMPLETED", job.log
     return job
 
 
@@ -94,7 +102,7 @@ def test_one_job_resolves_for_whichever_gpu_it_gets(
     cluster.install(everywhere=gpu)
     assert job.submit_again(load_recipe=True) == "COMPLETED", job.log
 
-    assert sorted(task["env"]["SLURMD_NODENAME"] for task in job.tasks) == [f"n{n}" for n in range(1, 9)]
+    assert sorted(task["env"]["SLURMD_NODENAME"] for task in job.tasks) == NODES
     for task in job.tasks:
         assert task["env"]["CUDA_DEVICE_MAX_CONNECTIONS"] == connections
         assert task["env"]["NVTE_FWD_LAYERNORM_SM_MARGIN"] == "16"
@@ -114,9 +122,8 @@ def test_one_job_resolves_for_whichever_gpu_it_gets(
     plan = node.plan(node.task.job, node.task.request)
     assert plan.settings["tp_comm_overlap_cfg"]["proj_fprop"]["num_sm"] == proj_fprop_sms
 
-    shipped = Path(job.recipe["package"])
-    assert shipped.is_relative_to(job.folder)
-    assert (shipped.parents[2] / "code/workspace.py").exists()  # the user's own packager still ran
+    assert Path(job.recipe["package"]).is_relative_to("/nemo_run")
+    assert any(job.folder.glob("home/**/code/workspace.py"))  # the user's own packager still ran
 
 
 def test_mixed_gpus_stop_the_job_and_are_named(cluster, job):
@@ -159,13 +166,29 @@ def test_without_torchrun_the_users_values_stay_and_arrive_as_text(cluster, tmp_
     assert not [*tmp_path.rglob("ran"), *Path.cwd().glob("ran")]
 
 
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_a_task_with_fewer_cpus_than_ranks_is_warned(cluster, tmp_path, monkeypatch, exclusive):
+    job = Job(cluster, tmp_path)
+    for name, value in job.env.items():
+        monkeypatch.setenv(name, value)
+    cluster.install(everywhere="b200")
+    cpus = len(os.sched_getaffinity(0))
+    ranks = 4 if cpus >= 4 else 2  # more than the threads of one core
+    size = dict(nodes=8 // ranks, ntasks_per_node=ranks, launcher="torchrun", exclusive=exclusive or None)
+
+    assert submit(llama3_8b_perf(), cluster, **size) == "COMPLETED", job.log
+
+    assert [len(task["cpus"]) >= ranks for task in job.tasks] == [exclusive] * size["nodes"]
+    assert ("warning [few-cpus]" in job.log) != exclusive
+
+
 def test_a_group_of_scripts_boots_and_vboost_is_undone(cluster, tmp_path, monkeypatch):
     (tmp_path / "sudo").write_text(f'#!/bin/bash\necho "$SLURMD_NODENAME $*" >> {tmp_path}/sudo.log\n')
     (tmp_path / "sudo").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{BIN}:{cluster.login_path}:{os.environ['PATH']}")
     cluster.install(everywhere="h100")
     # The job ends with its first script, so each waits for the lines of both scripts on both nodes.
-    wait = f"for _ in $(seq 600); do [ $(cat {tmp_path}/[ab] | wc -l) = 4 ] && break; sleep 0.1; done"
+    wait = f"until [ $(cat {tmp_path}/[ab] | wc -l) = 4 ]; do sleep 0.1; done"
     scripts = [run.Script(inline=f'echo "$CUDA_DEVICE_MAX_CONNECTIONS" >> {tmp_path}/{name}; {wait}') for name in "ab"]
     group = dict(srun_args=["--overlap"], wait_time_for_group_job=0, monitor_group_job=False)
 

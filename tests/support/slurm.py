@@ -2,16 +2,22 @@
 
 It lives in namespaces of its own, with loopback as its only network: srun and torchrun listen on every interface that
 they can see. Ending the first process ends all the others.
+
+Each node claims 16 CPUs, and Slurm folds them onto those that this machine has: a task that asked for one gets one.
 """
 
 import os
 import shutil
 import subprocess
-import time
 from pathlib import Path
 
+from tests.support.container import Containers
+from tests.support.waiting import wait_for
+
 NODES = [f"n{number}" for number in range(1, 9)]
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip", "sshd", "rsync")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip", "sshd", "rsync", "cc")
+FILES = ("include/slurm/spank.h", "lib/*/pmix2/lib/libpmix.so")  # in /usr
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 CONFIG = """\
@@ -26,7 +32,9 @@ SlurmdPidFile={home}/slurmd-%n.pid
 SlurmctldLogFile={home}/slurmctld.log
 SlurmdLogFile={home}/slurmd-%n.log
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
+PlugStackConfig={home}/plugstack.conf
+TmpFS={home}/tmp-%n
 TaskProlog={home}/prolog
 MpiDefault=none
 SelectType=select/cons_tres
@@ -35,9 +43,12 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MessageTimeout=60
 MinJobAge=3600
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=n[1-8] NodeHostname=cluster NodeAddr=127.0.0.1 Port=[17001-17008] CPUs=16 RealMemory=8000 Gres=gpu:8
-PartitionName=all Nodes=n[1-8] Default=YES State=UP
+PartitionName=all Nodes=n[1-8] Default=YES State=UP GraceTime=300
+PartitionName=urgent Nodes=n[1-8] State=UP PriorityTier=2
 """
 
 START = """\
@@ -49,7 +60,7 @@ mungekey --create --keyfile key
 munged --force --key-file "$PWD/key" --socket "$PWD/munge.sock" --pid-file "$PWD/munge.pid" \\
     --log-file "$PWD/munge.log" --seed-file "$PWD/munge.seed"
 slurmctld -c
-for node in n1 n2 n3 n4 n5 n6 n7 n8; do slurmd -N $node; done
+for node in n1 n2 n3 n4 n5 n6 n7 n8; do mkdir tmp-$node; slurmd -N $node; done
 while sleep 1; do :; done
 """
 
@@ -58,7 +69,9 @@ SACCT = """echo 'JobID|JobName|State'; {squeue} -h -t all -j "$3" -o '%i|%j|%T' 
 
 
 def why_unavailable():
-    if missing := [program for program in PROGRAMS if not shutil.which(program, path=SYSTEM_PATH)]:
+    missing = [program for program in PROGRAMS if not shutil.which(program, path=SYSTEM_PATH)]
+    missing += [Path(pattern).name for pattern in FILES if not any(Path("/usr").glob(pattern))]
+    if missing:
         return f"needs {', '.join(missing)}; .ci/run names Debian's packages"
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         return "needs root, to make namespaces"
@@ -68,6 +81,7 @@ def why_unavailable():
 class Cluster:
     def __init__(self, home, driver):
         self.home, self.driver = Path(home), driver
+        self.containers = Containers(self.home / "containers", always_mounted=[driver.folder, self.home / "prolog"])
         self._write_files()
         self._init = subprocess.Popen(
             ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child", "bash", "-ec", START],
@@ -75,19 +89,20 @@ class Cluster:
             env={"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.home / "slurm.conf")},
         )
         enter = f"SLURM_CONF={home}/slurm.conf nsenter --target {self._init.pid} --net --uts"
-        for program in ("sbatch", "scancel", "scontrol", "squeue", "sinfo"):
+        for program in ("sbatch", "scancel", "scontrol", "squeue", "sinfo", "srun"):
             call = f'{shutil.which(program)} "$@"'
             self._script(f"login/{program}", f'[ "$SLURM_JOB_ID" ] && exec {call}\n{enter} {call}')
         self._script("login/sacct", SACCT.format(squeue=self.home / "login/squeue"))
         self.login_path = f"{home}/login"
         try:
-            self._wait(lambda: self.ask("sinfo", "-h", "-t", "idle", "-o", "%D") == "8", "the nodes to come up", 60)
+            self._wait(lambda: self.ask("sinfo", "-h", "-p", "all", "-t", "idle", "-o", "%D") == "8", "the nodes", 60)
         except BaseException:
             self.stop()
             raise
 
     def _write_files(self):
         (self.home / "slurm.conf").write_text(CONFIG.format(home=self.home))
+        (self.home / "plugstack.conf").write_text(self.containers.plugstack)
         (self.home / "hosts").write_text(f"127.0.0.1 localhost cluster {' '.join(NODES)}\n")
         for index in range(8):
             (self.home / f"gpu{index}").touch()
@@ -102,25 +117,32 @@ class Cluster:
         path.chmod(0o755)
 
     def _wait(self, condition, what, seconds):
-        deadline = time.monotonic() + seconds
-        while not condition():
-            assert self._init.poll() is None, f"the cluster died; its logs are in {self.home}"
-            assert time.monotonic() < deadline, f"timed out waiting for {what}; the logs are in {self.home}"
-            time.sleep(0.3)
+        wait_for(lambda: self._init.poll() is not None or condition(), f"{what}; the logs are in {self.home}", seconds)
+        assert self._init.poll() is None, f"the cluster died; its logs are in {self.home}"
 
     def ask(self, program, *arguments, env=None):
         done = subprocess.run([self.home / "login" / program, *arguments], capture_output=True, text=True, env=env)
         return done.stdout.strip()
 
-    def final_state(self, job_id):
-        def state():
-            return self.ask("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%T")
+    def state(self, job_id):
+        return self.ask("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%T")
 
-        self._wait(lambda: state() in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), f"job {job_id}", 400)
-        return state()
+    def final_state(self, job_id):
+        self._wait(lambda: self.state(job_id) in ENDED, f"job {job_id}", 400)
+        return self.state(job_id)
+
+    def while_running(self, job_id, condition):
+        """Waits for a condition that the job must bring about before it ends."""
+        self._wait(lambda: condition() or self.state(job_id) in ENDED, f"job {job_id} to get there", 400)
+        assert condition(), f"job {job_id} ended too soon, as {self.state(job_id)}"
+
+    def preempt(self):
+        """Submits a short job that takes every node from the jobs that are running."""
+        everything = ["--partition=urgent", f"--nodes={len(NODES)}", "--exclusive"]
+        assert self.ask("sbatch", *everything, f"--chdir={self.home}", "--wrap=true")
 
     def last_job(self):
-        return max(self.ask("squeue", "-h", "-t", "all", "-o", "%i").split(), key=int)
+        return max(self.ask("squeue", "-h", "-t", "all", "-o", "%i").split(), key=int, default=None)
 
     def install(self, **gpu_by_node):
         """`everywhere="h100", n5="b200"`."""

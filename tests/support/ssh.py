@@ -5,10 +5,15 @@ import getpass
 import shutil
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 from tests.support.slurm import SYSTEM_PATH
+from tests.support.waiting import wait_for
+
+
+def _listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextlib.contextmanager
@@ -31,10 +36,8 @@ def sshd(folder, env):
     Path("/run/sshd").mkdir(exist_ok=True)  # sshd will not start without it
     server = subprocess.Popen([shutil.which("sshd", path=SYSTEM_PATH), "-D", "-f", folder / "sshd_config"])
     try:
-        for _ in range(100):
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
+        wait_for(lambda: server.poll() is not None or _listens(port), "sshd")
+        assert server.poll() is None, "sshd did not start"
         yield {"host": "127.0.0.1", "port": port, "user": getpass.getuser(), "identity": folder / "user_key"}
     finally:
         server.terminate()

@@ -1,6 +1,6 @@
 """Takes the place of torchrun or of NeMo-Run's runner, where a job would go on to need real GPUs.
 
-Every task writes down its environment. If asked, the first also loads the recipe as NeMo-Run's runner would.
+Every task writes down its environment and CPUs. If asked, the first also loads the recipe, as that runner would.
 """
 
 import json
@@ -11,7 +11,8 @@ from pathlib import Path
 
 folder = Path(os.environ["REPORTS"])
 task = os.environ.get("SLURM_PROCID", "0")
-(folder / f"task-{task}.json").write_text(json.dumps({"env": dict(os.environ), "arguments": sys.argv[1:]}))
+seen = {"env": dict(os.environ), "arguments": sys.argv[1:], "cpus": sorted(os.sched_getaffinity(0))}
+(folder / f"task-{task}.json").write_text(json.dumps(seen))
 
 if (folder / "load-recipe").exists():
     if task == "0":
