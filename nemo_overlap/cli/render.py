@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from nemo_overlap.node.binding import as_ranges
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.plan.findings import Finding
 from nemo_overlap.plan.records.estimate import Estimate, Memory
@@ -97,15 +98,9 @@ def print_probe(node: Probe) -> None:
     }
     for index, near in enumerate(node.nearest):
         if near.cpus or near.memory_nodes:
-            rows[f"nearest GPU {index}"] = f"CPUs {_ranges(near.cpus)}, memory nodes {_ranges(near.memory_nodes)}"
+            cpus, nodes = (as_ranges(set(numbers)) or "not reported" for numbers in (near.cpus, near.memory_nodes))
+            rows[f"nearest GPU {index}"] = f"CPUs {cpus}, memory nodes {nodes}"
     print_table(_table(("this node", ""), rows.items()))
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    """Writes rising numbers as Linux does, as in 0-55,112-167."""
-    present = set(numbers)
-    firsts, lasts = ([n for n in numbers if n + step not in present] for step in (-1, 1))
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)) or "not reported"
 
 
 def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None:

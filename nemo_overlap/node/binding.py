@@ -35,11 +35,11 @@ def bind_this_rank(nearest: Sequence[Nearest]) -> str | None:
     # Slurm may have given the task CPUs of its own, on the far side. A few near ones are worse than all of those.
     if len(near) < len(allowed) / (2 * len({each.cpus for each in nearest})):
         return (
-            f"local rank {local_rank} is not bound: its CPUs are {_ranges(allowed)}, and those nearest its GPU are "
-            f"{_ranges(set(own.cpus))}. Set the executor's exclusive=True, and add --cpu-bind=none to its srun_args"
+            f"local rank {local_rank} is not bound: its CPUs are {as_ranges(allowed)}, and those nearest its GPU are "
+            f"{as_ranges(set(own.cpus))}. Set the executor's exclusive=True, and add --cpu-bind=none to its srun_args"
         )
     bind(own, allowed)
-    return f"local rank {local_rank} is bound to CPUs {_ranges(os.sched_getaffinity(0))}, memory {_memory_policy()}"
+    return f"local rank {local_rank} is bound to CPUs {as_ranges(os.sched_getaffinity(0))}, memory {_memory_policy()}"
 
 
 def bind(nearest: Nearest, allowed_cpus: set[int]) -> None:
@@ -69,7 +69,7 @@ def take_what_was_left() -> list[Nearest]:
     return [Nearest(tuple(cpus), tuple(nodes)) for cpus, nodes in json.loads(os.environ.pop(NEAREST_VARIABLE))]
 
 
-def _ranges(numbers: set[int]) -> str:
+def as_ranges(numbers: set[int]) -> str:
     """Writes numbers as Linux does, such as 0-55,112-167."""
     firsts = sorted(number for number in numbers if number - 1 not in numbers)
     lasts = sorted(number for number in numbers if number + 1 not in numbers)
