@@ -106,9 +106,10 @@ def golden_lines(plan):
 def golden_text(name):
     """In full on the first GPU; on each other GPU, what differs."""
     first, *others = (plan_of(name, gpu) for gpu in GPUS)
-    lines = [first.title, *golden_lines(first)]
+    in_full = golden_lines(first)
+    lines = [first.title, *in_full]
     for plan in others:
-        lines += ["", plan.title, *(line for line in golden_lines(plan) if line not in golden_lines(first))]
+        lines += ["", plan.title, *(line for line in golden_lines(plan) if line not in in_full)]
         gone = [key for key in first.reasons if key not in plan.reasons]
         gone += sorted(codes(first) - codes(plan))
         if gone:
