@@ -1,11 +1,9 @@
 """Patches NeMo and Megatron so that they save and load checkpoints on the CPU."""
 
-import multiprocessing
 from typing import Any
 
 import torch
 from megatron.core import optimizer
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.optimizer import distrib_optimizer
 from nemo.lightning.io import pl as checkpoint_io
 
@@ -41,9 +39,3 @@ def install() -> None:
     loader = distrib_optimizer.DistributedOptimizer
     loader.load_state_dict = torch.no_grad()(loader.load_state_dict)
     checkpoint_io._fix_tensors_device = lambda checkpoint: checkpoint
-    fork_the_queue()
-
-
-def fork_the_queue() -> None:
-    """Has Megatron fork the process of the writers' queue. A spawned one would import NeMo again."""
-    filesystem_async._get_write_results_queue = lambda: multiprocessing.get_context("fork").Manager().Queue()

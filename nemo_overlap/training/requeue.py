@@ -1,16 +1,20 @@
 """Saves before Slurm takes the nodes away, and asks the batch script to requeue the job."""
 
 import functools
+import gc
+import multiprocessing
 import os
 import signal
 import threading
 import time
+from multiprocessing.managers import SyncManager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import Callback
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from nemo.utils import logging
 
 DEADLINE_VARIABLE = "NEMO_OVERLAP_DEADLINE"  # when the job's time is up, in seconds since the epoch
@@ -30,12 +34,22 @@ class SaveBeforeStop(Callback):
         self._terminated = False
         self._step_started = 0.0
         self._old_handler: Any = None
+        self._old_queue: list[Any] = []  # Megatron's, which may be None, while ours is in its place
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _shield_children(stage == "fit")
+        if stage == "fit" and trainer.checkpoint_callback and not self._old_queue:
+            self._old_queue.append(filesystem_async._results_queue)
+            filesystem_async._results_queue = _shielded_queue()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._old_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        deadline = os.environ.get(DEADLINE_VARIABLE, "")
+        if MARKER_VARIABLE in os.environ and not deadline.isdecimal() and trainer.is_global_zero:
+            logging.warning(
+                f"nemo-overlap: Slurm did not say when this job ends ({DEADLINE_VARIABLE}={deadline!r}), so it will "
+                "not save ahead of its time limit. The batch script's log shows what squeue answered."
+            )
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._step_started = time.time()
@@ -58,6 +72,8 @@ class SaveBeforeStop(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _shield_children(False)
+        if self._old_queue:  # our queue's process ends when the last save has let go of it
+            filesystem_async._results_queue = self._old_queue.pop()
         if self._old_handler is not None:
             signal.signal(signal.SIGTERM, self._old_handler)
             self._old_handler = None
@@ -85,6 +101,28 @@ class SaveBeforeStop(Callback):
         dist.barrier()  # the first rank to exit may take the others with it
         trainer.should_stop = True
         trainer.limit_val_batches = 0  # Lightning would validate on its way out
+
+
+def _shielded_queue() -> Any:
+    """Returns a queue for the checkpoint writers' results, whose process is forked, and so shielded.
+
+    Megatron would spawn one at the first save. SIGTERM ends that one, and no later save can then report its result.
+    """
+    manager = SyncManager(ctx=multiprocessing.get_context("fork"))
+    manager.start(_serve_only, (os.getpid(),))
+    return manager.Queue()
+
+
+def _serve_only(rank_pid: int) -> None:
+    """Ends this process with its rank, even a killed one: it shares the rank's GPU handles and sockets."""
+
+    def watch() -> None:
+        while os.getppid() == rank_pid:
+            time.sleep(1)
+        os._exit(0)
+
+    gc.freeze()  # a forked process must not free the rank's CUDA objects
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _shield_children(on: bool) -> None:

@@ -1,19 +1,25 @@
 """Checkpoints, resubmissions, hangs and seeds, on real CPU ranks."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.strategies.filesystem_async import _get_write_results_queue
 
 from nemo_overlap.recipes import llama3_70b_perf, mixtral_8x7b_perf
 from nemo_overlap.run_files import RECORD_FILE
 from nemo_overlap.training import requeue
 from tests.support.commands import command
 from tests.support.training import STEPS, adding, submitted, train
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.ranks
 
@@ -32,6 +38,13 @@ def saving(folder, edit=None, **keys):
 def whole_checkpoints(folder):
     names = {path.name for path in Path(folder).glob("*/checkpoints/*")}
     return sorted(name for name in names if name.endswith("last") and f"{name}-unfinished" not in names)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_for_saves(trainer):
@@ -61,9 +74,12 @@ def test_a_killed_run_resumes_to_the_same_losses(tmp_path, unbroken, kill):
     assert (resumed.losses, resumed.norms) == (unbroken.losses[2:], unbroken.norms[2:])
 
 
-def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path, unbroken, monkeypatch):
+def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path, unbroken, monkeypatch, output):
     def preempt(trainer, *_):
+        wait_for_saves(trainer)
+        dist.barrier()  # until rank 0 has marked the checkpoint whole
         if (trainer.global_step, trainer.global_rank) == (2, 3):
+            assert whole_checkpoints(tmp_path) == ["step=1-last"]
             workers = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
             subprocess.run(f"kill -TERM {workers} {os.getpid()}", shell=True, check=True)  # from outside, to all
 
@@ -72,9 +88,11 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
         adding(on_train_batch_start=preempt)(recipe)
 
     monkeypatch.setenv(requeue.MARKER_VARIABLE, str(tmp_path / "requeue"))
-    first = saving(tmp_path, with_a_worker, save_every=100, bucket_size=5000, global_batch_size=16)
+    first = saving(tmp_path, with_a_worker, bucket_size=5000, global_batch_size=16)
     assert first.losses == pytest.approx(unbroken.losses[:3], rel=1e-5)
+    assert whole_checkpoints(tmp_path) == ["step=2-last"]
     assert (tmp_path / "requeue").exists()
+    assert output().count("did not say when this job ends") == 1
 
     # Twice the DP, and none of the keys: not the seed, the step count, the batch or the bucket size.
     again = llama3_70b_perf(rehearse=True, dir=tmp_path, save_every=100, num_gpus_per_node=8)
@@ -84,6 +102,39 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
     assert (record["plan"]["layout"]["dp"], record["plan"]["settings"]["bucket_size"]) == (4, 5000)
     assert (record["mathematics"]["seed"], record["mathematics"]["max_steps"]) == (7, STEPS)
     assert record["versions"]["megatron-core"].startswith("0.15")
+
+
+@pytest.mark.parametrize("end", ["teardown", "exit", "kill"])
+def test_the_checkpoint_queue_outlives_sigterm_but_not_its_rank(end):
+    ours, theirs = multiprocessing.Pipe()
+
+    def rank():
+        saver, trainer = requeue.SaveBeforeStop(lead_s=0), SimpleNamespace(checkpoint_callback=True)
+        saver.setup(trainer, None, "fit")
+        _get_write_results_queue().put("a result")
+        theirs.send(multiprocessing.active_children()[0].pid)
+        theirs.recv()
+        theirs.send(_get_write_results_queue().get())
+        if end == "teardown":
+            saver.teardown(trainer, None, "fit")
+        if end != "exit":
+            signal.pause()
+
+    process = multiprocessing.get_context("fork").Process(target=rank)
+    process.start()
+    try:
+        wait_for(ours.poll, "the queue", 60)
+        queue = psutil.Process(ours.recv())
+        queue.terminate()
+        ours.send("signalled")
+        wait_for(lambda: ours.poll() or process.exitcode, "the result", 60)
+        assert ours.poll() and ours.recv() == "a result"
+        if end == "kill":
+            process.kill()
+        wait_for(lambda: has_ended(queue), "the queue's end", 60)
+    finally:
+        process.kill()
+        process.join()
 
 
 def test_a_benchmark_neither_resumes_nor_saves(tmp_path, monkeypatch):
