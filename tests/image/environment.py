@@ -8,6 +8,7 @@ takes a fraction of a new install's time and disk.
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -47,9 +48,8 @@ def _place(source, target, prefix):
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    if target.parent == prefix / "bin":  # a script names its Python
-        target.write_bytes(source.read_bytes().replace(os.fsencode(sys.prefix), os.fsencode(prefix), 1))
-        shutil.copymode(source, target)
+    if target.parent == prefix / "bin":  # a copy, because it gets rewritten
+        shutil.copy(source, target)
         return
     try:
         os.link(source, target)
@@ -63,6 +63,9 @@ def build(prefix):
         borrow(name, prefix)
     pip = [sys.executable, "-m", "pip", "--python", prefix / "bin/python"]
     subprocess.run([*pip, "install", "--quiet", "--no-compile", "--requirement", REQUIREMENTS], check=True)
+    for script in (prefix / "bin").iterdir():  # a script names its Python, which lies elsewhere in a container
+        if not script.is_symlink() and script.is_file():
+            script.write_bytes(re.sub(rb"\A#!.*python.*", b"#!/usr/bin/env python", script.read_bytes()))
 
 
 if __name__ == "__main__":

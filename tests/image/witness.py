@@ -1,4 +1,4 @@
-"""As a rank's sitecustomize: writes down what the rank had imported when it ended."""
+"""As the image's sitecustomize: writes down, in the job's folder, what a rank had imported when it ended."""
 
 import atexit
 import json
@@ -13,4 +13,4 @@ MODULES = ("nemo", "nemo_run", "megatron.core", "nemo_overlap")
 def _write():
     if all(name in sys.modules for name in MODULES):
         seen = {name: [sys.modules[name].__version__, sys.modules[name].__file__] for name in MODULES}
-        Path(__file__).with_name(f"rank-{os.environ['SLURM_PROCID']}.json").write_text(json.dumps(seen))
+        Path(f"/nemo_run/rank-{os.environ['RANK']}.json").write_text(json.dumps(seen | {"env": dict(os.environ)}))
