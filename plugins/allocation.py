@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from nemo_overlap.plan.findings import Finding, error, warning
@@ -31,10 +32,10 @@ def size_of(task: SlurmTask) -> Size:
     tasks = task.number("ntasks-per-node") or 1
     if total := task.number("ntasks"):
         tasks = -(-total // nodes)
-    if task.launcher == "srun":
-        return Size(nodes, tasks, tasks)
-    if task.launcher == "template":  # its script may start the ranks itself
+    if task.launcher == "template" and tasks == 1:  # its script may start the ranks itself
         return Size(nodes, tasks, executor.nproc_per_node())
+    if not task.launches_ranks:
+        return Size(nodes, tasks, tasks)
     ranks = executor.torchrun_nproc_per_node or executor.ntasks_per_node
     return Size(nodes, tasks if _keeps_its_task_count(task) else 1, ranks)
 
@@ -49,11 +50,22 @@ def _keeps_its_task_count(task: SlurmTask) -> Option | None:
 def findings_for(task: SlurmTask, job: Job) -> Iterator[Finding]:
     size = size_of(task)
     yield from _rank_findings(task, size)
-    if task.launcher != "template":
-        yield from _gpu_findings(task, size, job)
+    if task.launcher != "template" or size.tasks_per_node > 1:
+        yield from _gpu_findings(task, size, rehearsal=job.rehearsal)
     yield from _cpu_findings(task, size)
-    yield from _memory_findings(task, size, job)
-    yield from _segment_findings(task, size, job)
+    # A save copies each rank's share of the checkpoint to the host.
+    yield from _memory_findings(task, size, checkpoint_bytes(job) / size.nodes / 2**30 if job.writes_checkpoints else 0)
+    yield from _segment_findings(task, size, None if job.rehearsal else job.gpu)
+
+
+def findings_for_script(task: SlurmTask) -> list[Finding]:
+    """Checks what it can of a script, and only warns. Without a launcher, a script may start its ranks itself."""
+    size = size_of(task)
+    findings = [*_rank_findings(task, size), *_cpu_findings(task, size), *_memory_findings(task, size, 0)]
+    findings += _segment_findings(task, size, Job.gpu.default)
+    if task.launches_ranks:
+        findings += _gpu_findings(task, size, rehearsal=False)
+    return [replace(finding, level="warning") for finding in findings]
 
 
 def _rank_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
@@ -61,7 +73,11 @@ def _rank_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
     if total and total.number and total.number % size.nodes:
         message = f"{total.source} gives the {size.nodes} nodes unequal numbers of ranks."
         yield error("executor-ranks", f"{message} Remove it, and set ntasks_per_node.")
-    if task.launcher not in ("torchrun", "ft"):
+    for_torchrun = task.executor.torchrun_nproc_per_node
+    if task.launcher == "srun" and for_torchrun not in (None, size.tasks_per_node):
+        message = f"torchrun_nproc_per_node={for_torchrun} has no effect without a launcher, and srun starts the ranks."
+        yield warning("executor-ranks", f"{message} Remove it, and give their number as ntasks_per_node.")
+    if not task.launches_ranks:
         return
     if size.tasks_per_node > 1 and (option := _keeps_its_task_count(task)):
         message = f"{option.source} starts {size.tasks_per_node} launchers on each node, and each starts all its ranks."
@@ -74,13 +90,14 @@ def _rank_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
 
 
 def _gpus_per_node(task: SlurmTask, size: Size) -> tuple[int, str] | None:
-    """Returns the GPUs that each node gets, and the option that says so."""
-    for flag, factor in (("gpus-per-node", 1), ("gpus", 1 / size.nodes), ("gpus-per-task", size.tasks_per_node)):
-        if (option := task.option(flag)) and option.number:
-            return int(option.number * factor), option.source
-    gres = task.option("gres")
-    if gres and (match := re.search(r"(?:^|,)gpu(?::[^:,]+)?:(\d+)(?:,|$)", gres.value)):
-        return int(match[1]), gres.source
+    """Returns the GPUs that each node gets, and the option that says so. The step's request wins over the job's."""
+    for read, nodes in ((task.last_on_srun, size.nodes), (task.on_sbatch, task.allocated_nodes)):
+        for flag, factor in (("gpus-per-node", 1), ("gpus", 1 / nodes), ("gpus-per-task", size.tasks_per_node)):
+            if (option := read(flag)) and option.number:
+                return round(option.number * factor), option.source
+        gres = read("gres")
+        if gres and (match := re.search(r"(?:^|,)gpu(?::[^:,]+)?:(\d+)(?:,|$)", gres.value)):
+            return int(match[1]), gres.source
     return None
 
 
@@ -98,7 +115,7 @@ def _gpu_binding(task: SlurmTask) -> Option | None:
     )
 
 
-def _gpu_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
+def _gpu_findings(task: SlurmTask, size: Size, rehearsal: bool) -> Iterator[Finding]:
     ranks, binding = size.ranks_per_node, _gpu_binding(task)
     gpus, source = _gpus_per_node(task, size) or (ranks, "")
     one_task_has_them_all = size.tasks_per_node == 1 and binding == task.option("gpus-per-task") and gpus >= ranks
@@ -108,20 +125,22 @@ def _gpu_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
     elif ranks == 1 and gpus > 1:
         message = f"The executor asks for {gpus} GPUs a node ({source}), and starts one rank there."
         yield error("executor-ranks", f"{message} Set {_ranks_field(task)}={gpus}, with or without a launcher.")
-    elif ranks != gpus and not job.rehearsal:
+    elif ranks != gpus and not rehearsal:
         report = error if ranks > gpus else warning
         message = f"The executor starts {ranks} ranks a node, on {gpus} GPUs ({source}). Each rank takes one GPU."
         yield report("executor-ranks", f"{message} Set {_ranks_field(task)}={gpus}, or ask for {ranks} GPUs.")
 
 
 def _ranks_field(task: SlurmTask) -> str:
-    launches = task.launcher != "srun" and task.executor.torchrun_nproc_per_node
+    launches = task.launches_ranks and task.executor.torchrun_nproc_per_node
     return "torchrun_nproc_per_node" if launches else "ntasks_per_node"
 
 
 def _cpu_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
     exclusive = task.on_sbatch("exclusive")
-    if exclusive and exclusive.value in ("True", "topo"):  # with `user` or `mcs`, a job gets only what it asks for
+    whole_nodes = exclusive and exclusive.value in ("True", "topo")  # with `user` or `mcs`, only what it asks for
+    for_the_step = task.on_srun("cpus-per-task")  # the step then gets no more, even of a whole node
+    if whole_nodes and not for_the_step:
         return
     per_task, per_gpu = task.option("cpus-per-task"), task.option("cpus-per-gpu")
     wanted = f"cpus_per_task={_CPUS_A_RANK * size.ranks_per_node // size.tasks_per_node} or more"
@@ -134,12 +153,11 @@ def _cpu_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
         cpus, asks = size.tasks_per_node, "Slurm's default, unless the site has another"
     if cpus < _CPUS_A_RANK * size.ranks_per_node:
         message = f"A node's {size.ranks_per_node} rank(s) and their data loaders get {cpus} CPU(s) in all ({asks})."
-        yield warning("few-cpus", f"{message} Set the executor's exclusive=True, or {wanted}.")
+        way_out = f"{'Remove that, and set' if for_the_step else 'Set'} the executor's exclusive=True, or {wanted}."
+        yield warning("few-cpus", f"{message} {way_out}")
 
 
-def _memory_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
-    # A save copies each rank's share of the checkpoint to the host.
-    saved_gib = checkpoint_bytes(job) / size.nodes / 2**30 if job.writes_checkpoints else 0
+def _memory_findings(task: SlurmTask, size: Size, saved_gib: float) -> Iterator[Finding]:
     needed = round(_GIB_A_RANK * size.ranks_per_node + saved_gib)
     way_out = f'Set the executor\'s mem="0", which is all of it, or mem="{needed}G" or more.'
     cpus = (task.number("cpus-per-task") or 0) * size.tasks_per_node  # 0 where that is not known
@@ -158,20 +176,20 @@ def _memory_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]
             )
 
 
-def _segment_findings(task: SlurmTask, size: Size, job: Job) -> Iterator[Finding]:
-    gpu, segment = GPUS.get(job.gpu), task.on_sbatch("segment")
-    largest = max(count for count in range(1, _NODES_IN_A_RACK + 1) if size.nodes % count == 0)
+def _segment_findings(task: SlurmTask, size: Size, gpu_key: str | None) -> Iterator[Finding]:
+    """Checks the job's segment. `gpu_key` is None where no GPU is used."""
+    gpu, segment, nodes = GPUS.get(gpu_key or ""), task.on_sbatch("segment"), task.allocated_nodes
+    largest = max(count for count in range(1, _NODES_IN_A_RACK + 1) if nodes % count == 0)
     way_out = f"Set the executor's segment={largest}."
-    if segment and segment.number and size.nodes % segment.number:
-        yield error("segment", f"{segment.source} does not divide the {size.nodes} nodes, as Slurm requires. {way_out}")
+    if segment and segment.number and nodes % segment.number:
+        yield error("segment", f"{segment.source} does not divide the {nodes} nodes, as Slurm requires. {way_out}")
     # With gpu=auto, only the size of a node hints at a rack.
     may_be_a_rack = gpu.rack_scale if gpu else size.ranks_per_node == _RACK.gpus_per_node
-    if job.rehearsal or not may_be_a_rack or size.nodes <= _NODES_IN_A_RACK:
-        return
-    if not (segment and segment.number and segment.number <= _NODES_IN_A_RACK):
+    fits_a_rack = segment and segment.number and segment.number <= _NODES_IN_A_RACK
+    if gpu_key and may_be_a_rack and nodes > _NODES_IN_A_RACK and not fits_a_rack:
         rack = gpu.key if gpu else "gb200 or gb300"
         message = (
-            f"{size.nodes} nodes are more than the {_NODES_IN_A_RACK} of a {rack} rack. Without a segment that fits "
-            "one, Slurm may scatter neighbouring ranks over racks that NVLink does not join."
+            f"{nodes} nodes are more than the {_NODES_IN_A_RACK} of a {rack} rack. Without a segment that fits one, "
+            "Slurm may scatter neighbouring ranks over racks that NVLink does not join."
         )
         yield warning("segment", f"{message} {way_out}{'' if gpu else ' On another GPU, name it with gpu=.'}")

@@ -1,7 +1,7 @@
 """Puts the boot stage in front of a job, in the way that each executor allows."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import nemo_run as run
@@ -44,21 +44,24 @@ def launches_ranks(executor: Any) -> bool:
     return isinstance(executor.launcher, str | run.Torchrun | run.FaultTolerance)
 
 
-def findings_for(executor: Any, index: int, is_installed: bool) -> Iterator[Finding]:
+def findings_for(executor: Any, index: int, script_env: Mapping[str, str], is_installed: bool) -> Iterator[Finding]:
     """Checks what holds for scripts and recipes alike. Once the boot stage `is_installed`, the variables are quoted."""
-    is_slurm = isinstance(executor, run.SlurmExecutor)
-    if is_slurm:
-        yield from _version_findings(SlurmTask(executor, index))
-    if executor is None or is_installed:
+    if executor is None:
         return
-    holders = (executor, *getattr(executor, "resource_group", ())) if is_slurm else (executor,)
-    env = {name: value for holder in holders for name, value in holder.env_vars.items()}
+    is_slurm = isinstance(executor, run.SlurmExecutor)
     ships = is_slurm and not executor.packager.symlink_from_remote_dir
-    yield from secrets.findings_for(env, folder_is_closed=ships)
-    if is_slurm:
-        yield from variables.findings_for(env, contained=any(image_of(executor, i) for i in range(len(holders))))
-        yield from batch_script.findings_for(executor)
-    if is_slurm and not ships:
+    if script_env or not is_installed:
+        yield from secrets.findings_for(secrets.secret_names(executor, script_env), folder_is_closed=ships)
+    if not is_slurm:
+        return
+    yield from _version_findings(SlurmTask(executor, index))
+    if is_installed:
+        return
+    holders = (executor, *executor.resource_group)
+    env = {name: value for holder in holders for name, value in holder.env_vars.items()}
+    yield from variables.findings_for(env, contained=any(image_of(executor, i) for i in range(len(holders))))
+    yield from batch_script.findings_for(executor)
+    if not ships:
         yield note("not-shipped", "With symlink_from_remote_dir nothing is shipped. Install nemo-overlap there.")
 
 
@@ -82,10 +85,7 @@ def install_on_slurm(executor: Any, encoded: str, already_escaped: Iterable[str]
     """Installs the boot stage. `script_env` names the variables that a script brings along itself."""
     if not executor.packager.symlink_from_remote_dir and not isinstance(executor.packager, WithBootStage):
         executor.packager = WithBootStage(inner=executor.packager, debug=executor.packager.debug)
-    boot = _INSTALLED_BOOT
-    if isinstance(executor.packager, WithBootStage):
-        boot = _SHIPPED_BOOT
-        executor.packager.guard_secrets_of(executor)
+    boot = _SHIPPED_BOOT if isinstance(executor.packager, WithBootStage) else _INSTALLED_BOOT
     # In a group with resource requests of their own, NeMo-Run reads these from each request.
     for target in (executor, *executor.resource_group):
         names = variables.passed_into_container(executor.env_vars | target.env_vars | dict.fromkeys(script_env, ""))

@@ -1,20 +1,17 @@
 """The plugin that checks a job, and arranges for its compute nodes to finish the plan."""
 
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import nemo_run as run
-from lightning.pytorch.callbacks import Callback
 
 from nemo_overlap.graph.check import plan_for
 from nemo_overlap.graph.late import prepare_for_node
-from nemo_overlap.graph.pieces import callbacks_of, configs_of
+from nemo_overlap.graph.pieces import configs_of
 from nemo_overlap.graph.read import Reading, read_recipe
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
 from nemo_overlap.node.task import Task
-from nemo_overlap.plan.findings import Finding, JobError, error, note, raise_errors, warning
+from nemo_overlap.plan.findings import Finding, JobError, error, note, print_findings, raise_errors, warning
 from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.parsing.values import count
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
@@ -26,13 +23,11 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.site_network import UNSEEN
 from nemo_overlap.plan.resolve import resolve
-from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.environment import script_environment
 from nemo_overlap.plan.rules.variables import MANAGED
-from nemo_overlap.plugins import allocation, batch_script, executors, images, saving, variables
+from nemo_overlap.plugins import batch_script, executors, images, slurm_checks, variables
 from nemo_overlap.plugins.slurm_options import SlurmTask
-from nemo_overlap.training.access import class_of
 
 
 @dataclass(kw_only=True)
@@ -72,7 +67,9 @@ class PerfEnvPlugin(run.Plugin):
         earlier = Submission.decode(executor.env_vars[JOB_VARIABLE]) if JOB_VARIABLE in executor.env_vars else None
 
         request, findings = self._request(task, executor, earlier)
-        findings += executors.findings_for(executor, index, is_installed=earlier is not None)
+        script_env = task.env if isinstance(task, run.Script) else {}
+        slurm = SlurmTask(executor, index) if isinstance(executor, run.SlurmExecutor) else None
+        findings += executors.findings_for(executor, index, script_env, is_installed=earlier is not None)
         if configs_of(task):
             reading, plan = self._review(task, executor, request, index)
             findings += plan.findings
@@ -81,21 +78,23 @@ class PerfEnvPlugin(run.Plugin):
             prepare_for_node(task, reading, plan, entry.digest)
         else:
             entry = Task(None, request.with_fallbacks(self._scripts_layout()))
+            findings += slurm_checks.findings_for(slurm, task, None, request) if slurm else []
             raise_errors(findings)
 
         others = earlier.tasks[: len(seen)] if earlier else ()
         if index == len(seen):
             seen.append(task)
         tasks = (*others[:index], entry, *others[index + 1 :])
-        script_env = [name for each in seen if isinstance(each, run.Script) for name in each.env]
-        findings += self._install(executor, tasks, earlier.escaped if earlier else (), script_env)
-        for finding in findings:
-            print(f"nemo-overlap: {finding}", file=sys.stderr)
+        scripts_names = [name for each in seen if isinstance(each, run.Script) for name in each.env]
+        findings += self._install(executor, tasks, earlier.escaped if earlier else (), scripts_names)
+        if slurm:
+            slurm_checks.repeat_before_shipping(slurm, task, entry, script_env)
+        print_findings(findings)
 
     def preview(self, task: Any, executor: Any | None) -> Plan:
         """Returns the plan that `setup` would check, and changes nothing."""
         request, findings = self._request(task, executor, None)
-        findings += executors.findings_for(executor, 0, is_installed=False)
+        findings += executors.findings_for(executor, 0, {}, is_installed=False)
         plan = self._review(task, executor, request, 0)[1]
         return replace(plan, findings=(*findings, *plan.findings))
 
@@ -148,7 +147,7 @@ class PerfEnvPlugin(run.Plugin):
                 )
         findings += images.findings_for(images.image_of(executor, index), refuse=self.image_check)
         if isinstance(executor, run.SlurmExecutor):
-            findings += _slurm_findings(SlurmTask(executor, index), task, job, own)
+            findings += slurm_checks.findings_for(SlurmTask(executor, index), task, job, own)
         if executor and executors.launches_ranks(executor):
             job = replace(job, launcher="torchrun")
         request = own.with_environment_of(base).with_pins(base.pins)
@@ -158,7 +157,8 @@ class PerfEnvPlugin(run.Plugin):
     def _install(
         self, executor: Any, tasks: tuple[Task, ...], escaped: tuple[str, ...], script_env: list[str]
     ) -> list[Finding]:
-        encoded = Submission(tasks, tuple(sorted({*executor.env_vars, "PYTHONPATH"} - {*variables.OURS}))).encode()
+        names = {name for each in (executor, *getattr(executor, "resource_group", ())) for name in each.env_vars}
+        encoded = Submission(tasks, tuple(sorted({*names, "PYTHONPATH"} - {*variables.OURS}))).encode()
         findings = []
         if self.enable_vboost and not isinstance(executor, run.SlurmExecutor):
             findings.append(warning("vboost-needs-slurm", "enable_vboost=True does nothing on this executor."))
@@ -195,17 +195,6 @@ class PerfEnvPlugin(run.Plugin):
             )
         report = warning if lost else note
         return report("no-boot-stage", message)
-
-
-def _slurm_findings(task: SlurmTask, recipe: Any, job: Job, request: Request) -> Iterator[Finding]:
-    yield from allocation.findings_for(task, job)
-    network = task.option("network")
-    if job.config.use_sharp and not (network and "sharp" in network.value):
-        message = "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."
-        yield error("sharp-not-requested", message)
-    lead_s = request.pins.get(RunOptions.save_lead_s)
-    marks_its_end = any(class_of(each).__name__ == "FaultToleranceCallback" for each in callbacks_of(recipe, Callback))
-    yield from saving.findings_for(task, job, save_lead_s(job) if lead_s is None else lead_s, marks_its_end)
 
 
 def _variables(task: Task, hardware: Hardware) -> dict[str, str] | None:

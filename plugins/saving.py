@@ -38,7 +38,7 @@ def findings_for(task: SlurmTask, job: Job, lead_s: int, marks_its_end: bool) ->
     if limit and 0 < _seconds(limit.value) < lead_s + 60:
         message = f"The time limit {limit.value} leaves next to nothing before saving starts, {lead_s} s ahead of it."
         yield warning("time-limit-short", f"{message} Raise the executor's time, or lower save_lead_s.")
-    yield from _launcher_findings(task, lead_s, marks_its_end)
+    yield from _launcher_findings(task, job.gpus_per_node, lead_s, marks_its_end)
 
 
 def _folder_findings(task: SlurmTask, job: Job, folder: PurePosixPath) -> Iterator[Finding]:
@@ -61,9 +61,11 @@ def _mount_of(task: SlurmTask, folder: PurePosixPath) -> _Mount | None:
     return max(holding, key=lambda mount: len(mount.target.parts), default=None)
 
 
-def _launcher_findings(task: SlurmTask, lead_s: int, marks_its_end: bool) -> Iterator[Finding]:
-    use_srun = "Remove the executor's launcher, so that srun starts each rank"
-    use_the_plugin = f"{use_srun}, or use NeMo's FaultTolerancePlugin with num_job_retries_on_failure=1 or more."
+def _launcher_findings(task: SlurmTask, ranks: int, lead_s: int, marks_its_end: bool) -> Iterator[Finding]:
+    use_srun = f"Remove the executor's launcher and set ntasks_per_node={ranks}, so that srun starts each rank"
+    use_the_plugin = (
+        f"{use_srun}, or list NeMo's FaultTolerancePlugin before ours, with num_job_retries_on_failure=1 or more."
+    )
     if task.launcher == "torchrun":
         message = (
             f"When the job is preempted, the torchrun of {IMAGE} kills the ranks after 30 s, and saving may take "

@@ -2,15 +2,14 @@
 
 import shutil
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import nemo_run as run
 
 import nemo_overlap
-from nemo_overlap.plugins import secrets
 
 FOLDER = "overlap_boot"  # in the job's folder, next to `code`
 _MAIN = """\
@@ -34,13 +33,16 @@ class WithBootStage(run.Packager):
 
     inner: run.Packager = field(default_factory=run.Packager)
 
-    def guard_secrets_of(self, executor: Any) -> None:
-        """Has `package` look for secrets. By then the folder exists, and later plugins have added their variables."""
-        self._executor = executor
+    def __post_init__(self) -> None:
+        self._checks: list[Callable[[], None]] = []  # no field, so a saved job lacks them
+
+    def before_shipping(self, check: Callable[[], None]) -> None:
+        """Has `package` make a call. By then the experiment's folder exists, and all plugins have had their turn."""
+        self._checks.append(check)
 
     def package(self, path: Path, job_dir: str, name: str) -> str | None:
-        if executor := getattr(self, "_executor", None):  # it is no field, so a saved job lacks it
-            secrets.close_folder(executor)
+        for check in self._checks:
+            check()
         target = Path(job_dir, FOLDER)
         # Following links brings `recipes` and `plugins` along from an editable install. The bytecode comes too, with
         # its times, so that thousands of tasks do not each compile the boot stage.

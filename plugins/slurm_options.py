@@ -46,9 +46,20 @@ class SlurmTask:
             return "torchrun"
         return "template" if isinstance(launcher, run.SlurmTemplate) else "srun"
 
+    @property
+    def launches_ranks(self) -> bool:
+        """Whether each node has one task, which starts the ranks."""
+        return self.launcher == "torchrun" or self.launcher == "ft"
+
+    @property
+    def allocated_nodes(self) -> int:
+        """The nodes of the whole job, of which this task may use fewer."""
+        option = self.on_sbatch("nodes")
+        return (option and option.number) or int(self.executor.nnodes())
+
     def option(self, flag: str) -> Option | None:
         """Returns the value of one of Slurm's flags that is in force, such as that of `gpus-per-node`."""
-        return next(reversed(self.on_srun(flag)), None) or self.on_sbatch(flag)
+        return self.last_on_srun(flag) or self.on_sbatch(flag)
 
     def number(self, flag: str) -> int | None:
         option = self.option(flag)
@@ -57,6 +68,9 @@ class SlurmTask:
     def on_srun(self, flag: str) -> list[Option]:
         values = _values_of(flag, [str(word) for word in self.own.srun_args or ()])
         return [Option(value, f"--{flag}={value} in srun_args") for value in values]
+
+    def last_on_srun(self, flag: str) -> Option | None:
+        return next(reversed(self.on_srun(flag)), None)
 
     def on_sbatch(self, flag: str) -> Option | None:
         field = flag.replace("-", "_")

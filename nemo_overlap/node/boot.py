@@ -14,7 +14,7 @@ from nemo_overlap.node import binding, task_findings
 from nemo_overlap.node.agreement import Vote
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
 from nemo_overlap.node.network import site_network
-from nemo_overlap.node.probe import Nearest, Probe, node_name, probe
+from nemo_overlap.node.probe import Probe, node_name, probe
 from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE, HOOK_FOLDER, NEAREST_VARIABLE
 from nemo_overlap.node.roster import Roster
 from nemo_overlap.node.run_record import has_checkpoint, read_resume_state
@@ -86,16 +86,19 @@ def _bind_ranks(node: Node) -> None:
     job, nearest = node.task.job, node.probe.nearest if node.probe else ()
     if not (node.task.request.pins[RunOptions.numa_binding] and any(each.cpus for each in nearest)):
         return
-    if binding.is_one_rank(job.gpus_per_node if job else None):
-        bind_and_say(nearest)
-    else:
-        binding.leave_for_the_ranks(nearest)
+    unbound, is_rank = binding.placement(), binding.is_one_rank(job)
+    if is_rank:
+        say_of_this_node(binding.bind_this_rank(nearest))
+    # A script, or the command of `exec`, may start a torchrun that we cannot see.
+    surely_a_rank = binding.started_by_torchrun() or (is_rank and job and node.task.submitted)
+    if not surely_a_rank:
+        binding.leave_for_the_ranks(nearest, unbound)
         _put_on_python_path(HOOK_FOLDER)
 
 
-def bind_and_say(nearest: Sequence[Nearest]) -> None:
-    if done := binding.bind_this_rank(nearest):
-        say(f"{node_name()}: {done}.")
+def say_of_this_node(message: str | None) -> None:
+    if message:
+        say(f"{node_name()}: {message}.")
 
 
 def _check_libraries(task: Task) -> None:

@@ -16,13 +16,14 @@ def on_slurm(job: Job) -> Iterator[Finding]:
     if "SLURM_JOB_ID" not in os.environ:
         return
     cpus = len(os.sched_getaffinity(0))
-    if cpus < job.gpus_per_node and not is_one_rank(job.gpus_per_node):
+    if cpus < job.gpus_per_node and not is_one_rank(job):
         message = f"This node's {job.gpus_per_node} ranks share {cpus} CPU(s), so the GPUs will wait for them."
         yield warning("few-cpus", f"{message} Set the executor's exclusive=True, or raise its cpus_per_task.")
     runs_torchrun = "torchrun" in sys.argv  # `job.launcher` counts ft_launcher too, which waits half an hour
     if job.saves and runs_torchrun and not _torchrun_can_wait():
         message = "When the job is preempted, this torchrun kills the ranks after 30 s, even in the middle of a save."
-        yield warning("save-cut-short", f"{message} Remove the executor's launcher, so that srun starts each rank.")
+        way_out = f"Remove the executor's launcher and set ntasks_per_node={job.gpus_per_node}."
+        yield warning("save-cut-short", f"{message} {way_out}")
 
 
 def _torchrun_can_wait() -> bool:

@@ -1,5 +1,6 @@
 """What a check has to say. docs/findings.md lists every code."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -44,6 +45,11 @@ class JobError(ValueError):
 def raise_errors(findings: Iterable[Finding]) -> None:
     if errors := [finding for finding in findings if finding.level == "error"]:
         raise JobError(*errors)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        print(f"nemo-overlap: {finding}", file=sys.stderr)
 
 
 def suggest(typed: str, valid: Iterable[str]) -> str:

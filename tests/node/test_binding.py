@@ -9,6 +9,7 @@ import pytest
 from nemo_overlap.node import binding
 from nemo_overlap.node.probe import Nearest
 from tests.support.commands import BIN, command
+from tests.support.loopback import isolated
 
 CPUS = sorted(os.sched_getaffinity(0))
 pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
@@ -35,7 +36,7 @@ def boot(driver, *launcher, env, keys=(), near=NEAR):
 @pytest.mark.parametrize(("visible", "cpu"), [("0,1", 1), ("1,0", 0)])
 def test_a_slurm_task_is_bound_near_its_own_gpu(driver, visible, cpu):
     [seen], said = boot(driver, env=ONE_OF_TWO_TASKS | {"SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": visible})
-    assert seen[1:] == [[CPUS[cpu]], "prefer:0", ""]
+    assert seen[1:3] == [[CPUS[cpu]], "prefer:0"]
     assert f"local rank 1 is bound to CPUs {CPUS[cpu]}, memory prefer:0." in said
 
 
@@ -46,16 +47,31 @@ def test_it_stays_unbound_on_request_or_where_the_driver_does_not_say(driver, re
     assert (seen[1:3], "bound" in said) == ([CPUS, "default"], False)
 
 
-def test_each_rank_of_torchrun_is_bound_and_torchrun_is_not(driver):
+# pyxis sets LOCAL_RANK for torchrun itself, and a shell may be one of several tasks of its step.
+@pytest.mark.parametrize("env", [{"LOCAL_RANK": "0"}, ONE_OF_TWO_TASKS], ids=["pyxis", "in a step"])
+def test_each_rank_of_torchrun_is_bound_near_its_own_gpu(driver, env):
     torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"]
-    seen, _ = boot(driver, *torchrun, env={"LOCAL_RANK": "0"})  # as pyxis sets it, for torchrun itself
+    seen, _ = boot(driver, *isolated(), *torchrun, env=env)
     assert seen == [[rank, [CPUS[rank]], "prefer:0", ""] for rank in (0, 1)]
+
+
+@pytest.mark.quick
+def test_a_rank_that_sees_other_gpus_than_the_boot_stage_is_left_unbound(driver):
+    as_torchrun = ["env", "TORCHELASTIC_RUN_ID=1", "LOCAL_RANK=0", "CUDA_VISIBLE_DEVICES=1"]
+    [seen], said = boot(driver, *as_torchrun, env=ONE_OF_TWO_TASKS)
+    assert (seen[1:3], "CUDA_VISIBLE_DEVICES has changed" in said) == ([CPUS, "default"], True)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("allowed", "bound"),
-    [(range(112), range(56, 112)), (range(50, 64), range(56, 64)), (range(43, 57), None), (range(14), None)],
+    [
+        (range(112), range(56, 112)),
+        (range(448), range(56, 112)),
+        (range(50, 64), range(56, 64)),
+        (range(43, 57), None),
+        (range(14), None),
+    ],
 )
 def test_it_stays_within_what_slurm_gave_and_never_squeezes_a_rank(monkeypatch, allowed, bound):
     masks = [set(allowed)]

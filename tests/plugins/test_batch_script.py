@@ -120,10 +120,21 @@ class TestSecrets:
         assert (script.env["WANDB_API_KEY"], SECRET in script.done.stderr) == (SECRET, False)
         assert not others_may_enter(script.experiment)
 
-    def test_without_any_the_logs_can_be_shared(self, nemorun_home):
-        assert others_may_enter(
-            Script(nemorun_home, env_vars={"TOKENIZERS_PARALLELISM": "1", "PYTHONPATH": "/a"}).experiment
-        )
+    @pytest.mark.parametrize(
+        ("script_env", "executor", "closed"),
+        [
+            ({"HF_TOKEN": SECRET}, {}, True),
+            ({}, dict(setup_lines=f"export HF_TOKEN='{SECRET}'"), True),
+            ({}, dict(setup_lines="export HF_TOKEN=$(cat ~/token)"), False),
+            ({}, dict(env_vars={"TOKENIZERS_PARALLELISM": "1", "PYTHONPATH": "/a", "NCCL_IB_PKEY": "1"}), False),
+        ],
+    )
+    def test_the_folder_is_closed_wherever_one_is_written_out_and_only_then(
+        self, nemorun_home, script_env, executor, closed
+    ):
+        batch_script(run.Script(inline="true", env=script_env), slurm(**executor), nemorun_home, [PerfEnvPlugin()])
+        [experiment] = nemorun_home.glob("experiments/*/*")
+        assert others_may_enter(experiment) != closed
 
     def test_where_the_folder_cannot_be_closed_the_user_is_told(self, capsys):
         env = {"DATABASE": "postgres://me:word@localhost/runs"}

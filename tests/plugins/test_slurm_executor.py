@@ -9,12 +9,13 @@ import pytest
 from nemo.collections import llm
 from nemo.lightning.run import plugins as stock
 
-from nemo_overlap import PerfEnvPlugin
+from nemo_overlap import JobError, PerfEnvPlugin
 from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
 from tests.support.commands import ROOT
 from tests.support.submitting import REAL_DATA, batch_script, set_up, slurm
 
 TORCHRUN = dict(launcher="torchrun")
+TEMPLATE = dict(launcher=run.SlurmTemplate(template_inline="numactl {{command}}"))
 SHARED_NODE = dict(exclusive=None)
 CONTAINER = dict(container_image="image")
 OF_THE_RECIPE = ("no-layout", "memory-tight", "tp-overlap-beyond-nvlink")  # at the odd sizes of these executors
@@ -41,7 +42,9 @@ def test_the_example_has_nothing_to_warn_of():
         (dict(ntasks_per_node=1, gpus_per_node=8, torchrun_nproc_per_node=8, **TORCHRUN), "--nproc-per-node 8"),
         (dict(gpus_per_task=8, **TORCHRUN), "--nproc-per-node 8"),
         (dict(gpus_per_task=1, srun_args=["--gpu-bind=none"]), "#SBATCH --ntasks-per-node=8"),
-        (dict(torchrun_nproc_per_node=2), "#SBATCH --ntasks-per-node=8"),
+        (dict(nodes=32, segment=16, gpus_per_node=8, srun_args=["--nodes=8", "--ntasks=64"]), "--ntasks=64"),
+        (dict(nodes=16, additional_parameters={"gpus": 128}, srun_args=["--nodes=8"]), "--nodes=8"),
+        (dict(gpus_per_node=16, srun_args=["--gres=gpu:8"]), "--gres=gpu:8"),
         (dict(ntasks_per_node=1, additional_parameters={"ntasks_per_node": 8}), "#SBATCH --ntasks-per-node=8"),
         (dict(ntasks_per_node=16, srun_args=["-n", "64"]), " -n 64 "),
     ],
@@ -82,6 +85,9 @@ def test_a_launcher_that_another_plugin_has_set_up_keeps_its_ranks():
             "tres-per-task=gres/gpu:1 in additional_parameters",
             dict(additional_parameters=None),
         ),
+        (dict(gpus_per_task=1, **TEMPLATE), "error gpu-binding", "gpus_per_task=1", dict(gpus_per_task=None)),
+        (dict(torchrun_nproc_per_node=2), "warning executor-ranks", "no effect", dict(torchrun_nproc_per_node=None)),
+        (dict(srun_args=["-c1"]), "warning few-cpus", "Remove that", dict(srun_args=[])),
         (SHARED_NODE | TORCHRUN, "warning few-cpus", "cpus_per_task=32", None),
         (SHARED_NODE, "warning few-cpus", "cpus_per_task=4", None),
         (dict(exclusive="user", cpus_per_gpu=1), "warning few-cpus", "cpus_per_gpu=4", None),
@@ -157,6 +163,34 @@ def test_nemos_fault_tolerance_plugin_is_the_way_out(capsys):
     stock.FaultTolerancePlugin().setup(recipe, executor)
     assert set_up(recipe, executor).job.gpus_per_node == 8
     assert "cannot-requeue" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("executor", "retries", "code"),
+    [({}, 0, "cannot-requeue"), (dict(ntasks_per_node=4, torchrun_nproc_per_node=8), 2, "executor-size")],
+)
+def test_a_launcher_that_a_later_plugin_sets_is_checked_too(nemorun_home, executor, retries, code):
+    plugins = [PerfEnvPlugin(), stock.FaultTolerancePlugin(num_job_retries_on_failure=retries)]
+    with pytest.raises(JobError, match=code):
+        batch_script(llama3_8b_perf(gpu="h100", **REAL_DATA), slurm(**executor), nemorun_home, plugins)
+
+
+def test_a_script_is_only_warned(capsys):
+    set_up(run.Script(inline="true"), slurm(ntasks_per_node=1, gpus_per_node=8, mem=None, **SHARED_NODE | TORCHRUN))
+    assert set(re.findall(r"warning \[(.*?)\]", capsys.readouterr().err)) == {
+        "executor-ranks",
+        "few-cpus",
+        "little-memory",
+    }
+    set_up(run.Script(inline="torchrun"), slurm(ntasks_per_node=1, gpus_per_node=8))
+    assert capsys.readouterr().err == ""
+
+
+def test_the_variables_of_a_groups_second_executor_are_quoted_once(nemorun_home):
+    with run.Experiment("test") as experiment:
+        scripts, executors = [run.Script(inline="true") for _ in "ab"], [slurm(), slurm(env_vars={"TEXT": "a b"})]
+        experiment.add(scripts, executors, name="test", plugins=[PerfEnvPlugin()])
+        assert experiment.jobs[0].executors.resource_group[1].env_vars["TEXT"] == "'a b'"
 
 
 def test_each_part_of_a_heterogeneous_job_has_its_own_size(nemorun_home):

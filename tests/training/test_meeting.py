@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.commands import BIN, ROOT
-from tests.support.slurm import SYSTEM_PATH, why_unavailable
+from tests.support.loopback import isolated
 
 pytestmark = pytest.mark.ranks
 
@@ -16,24 +16,10 @@ RANK = f"{BIN}/python {ROOT}/tests/support/meeting.py"
 
 def together(*commands):
     """Runs the commands side by side. Returns their statuses and output."""
-    if reason := why_unavailable():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    lines = ["ip link set lo up", "ip address add 127.0.0.2/8 dev lo", "hostname localhost"]
-    lines += [f"({each} >&2; echo $?) &" for each in commands] + ["wait"]
+    lines = [*(f"({each} >&2; echo $?) &" for each in commands), "wait"]
     done = subprocess.run(
-        [
-            "unshare",
-            "--net",
-            "--uts",
-            "--pid",
-            "--fork",
-            "--kill-child",
-            "--mount-proc",
-            "bash",
-            "-c",
-            "\n".join(lines),
-        ],
-        env=os.environ | {"PATH": SYSTEM_PATH, "PYTHONPATH": str(ROOT)},
+        [*isolated(), "bash", "-c", "\n".join(lines)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
         timeout=400,

@@ -35,10 +35,10 @@ def _bind_if_rank(here: Path) -> None:
     from nemo_overlap.node import binding
 
     if binding.started_by_torchrun():
-        from nemo_overlap.node.boot import bind_and_say
+        from nemo_overlap.node.boot import say_of_this_node
 
         _spare_the_children(here)
-        bind_and_say(binding.take_what_was_left())
+        say_of_this_node(binding.bind_launched_rank())
 
 
 def _boot(here: Path) -> None:

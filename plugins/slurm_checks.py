@@ -1,0 +1,54 @@
+"""Gathers the checks of a Slurm executor, and repeats those that a later plugin can upset."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch.callbacks import Callback
+
+from nemo_overlap.graph.pieces import callbacks_of
+from nemo_overlap.node.task import Task
+from nemo_overlap.plan.findings import Finding, error, print_findings, raise_errors
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.resume import save_lead_s
+from nemo_overlap.plugins import allocation, saving, secrets
+from nemo_overlap.plugins.shipping import WithBootStage
+from nemo_overlap.plugins.slurm_options import SlurmTask
+from nemo_overlap.training.access import class_of
+
+
+def findings_for(slurm: SlurmTask, recipe: Any, job: Job | None, request: Request) -> Iterator[Finding]:
+    """Checks the executor for one task. For a script, `job` is None."""
+    if job is None:
+        yield from allocation.findings_for_script(slurm)
+        return
+    yield from allocation.findings_for(slurm, job)
+    network = slurm.option("network")
+    if job.config.use_sharp and not (network and "sharp" in network.value):
+        message = "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."
+        yield error("sharp-not-requested", message)
+    lead_s = request.pins.get(RunOptions.save_lead_s)
+    marks_its_end = any(class_of(each).__name__ == "FaultToleranceCallback" for each in callbacks_of(recipe, Callback))
+    yield from saving.findings_for(slurm, job, save_lead_s(job) if lead_s is None else lead_s, marks_its_end)
+
+
+def repeat_before_shipping(slurm: SlurmTask, recipe: Any, task: Task, script_env: Mapping[str, str]) -> None:
+    """Arranges a last look at the executor. Later plugins may add a secret, as W&B's does, or change the launcher."""
+    packager, launcher = slurm.executor.packager, slurm.launcher
+    if not isinstance(packager, WithBootStage):
+        return
+
+    def look_again() -> None:
+        secrets.close_folder(slurm.executor, script_env)
+        if slurm.launcher == launcher:
+            return
+        findings = list(findings_for(slurm, recipe, task.job, task.request))
+        ranks = allocation.size_of(slurm).ranks_per_node
+        if task.job and task.job.gpus_per_node != ranks:
+            message = f"The plan is for {task.job.gpus_per_node} ranks a node, but a later plugin made them {ranks}."
+            findings.append(error("executor-size", f"{message} List that plugin before PerfEnvPlugin."))
+        raise_errors(findings)
+        print_findings(findings)
+
+    packager.before_shipping(look_again)
