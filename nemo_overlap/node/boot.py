@@ -77,7 +77,8 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
 
     lines = [f"{node_name()}: {title}; {' '.join(f'{name}={value}' for name, value in env.items())}"]
     lines += [str(finding) for finding in findings if first or finding.code in _OF_THIS_NODE]
-    say("\n".join(lines))
+    if os.environ.get("SLURM_LOCALID", "0") == "0":  # a node's other tasks would say the same
+        say("\n".join(lines))
     _bind_ranks(node)
 
 

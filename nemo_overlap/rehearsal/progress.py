@@ -41,8 +41,9 @@ class Progress(Callback):
         by_all_ranks = sum(gather(issued), Counter[str]())
         if not trainer.is_global_zero:
             return
+        ended = "finished" if trainer.global_step == trainer.max_steps else f"stopped after step {trainer.global_step}"
         lines = [
-            f"Rehearsal finished. Exercised on {'an emulated GPU' if emulated else 'the CPU'}, over gloo:",
+            f"Rehearsal {ended}. Exercised on {'an emulated GPU' if emulated else 'the CPU'}, over gloo:",
             *(f"  - {plan.title}" for plan in plans),
             "  - llm.pretrain, MegatronStrategy, Megatron's schedule and its optimizer",
             *(["  - the Python of Transformer Engine's layers and optimizer"] if emulated else []),

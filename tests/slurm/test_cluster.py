@@ -182,6 +182,23 @@ def test_a_task_with_fewer_cpus_than_ranks_is_warned(cluster, tmp_path, monkeypa
     assert ("warning [few-cpus]" in job.log) != exclusive
 
 
+@pytest.mark.parametrize("numa_binding", [True, False])
+def test_each_rank_is_bound_near_its_gpu(cluster, tmp_path, monkeypatch, numa_binding):
+    job = Job(cluster, tmp_path)
+    for name, value in job.env.items():
+        monkeypatch.setenv(name, value)
+    cpus = sorted(os.sched_getaffinity(0))
+    cluster.driver.answer("h100", "n1", near=[(cpus[::2], [0]), (cpus[1::2], [0])])
+    recipe = llama3_8b_perf(numa_binding=numa_binding)
+
+    state = submit(recipe, cluster, ntasks_per_node=8, exclusive=True, srun_args=["--cpu-bind=none"])
+
+    assert state == "COMPLETED", job.log
+    bound = {int(task["env"]["SLURM_LOCALID"]): sorted(task["cpus"]) for task in job.tasks}
+    assert bound == {rank: cpus[rank % 2 :: 2] if numa_binding else cpus for rank in range(8)}
+    assert job.log.count("CUDA_DEVICE_MAX_CONNECTIONS=") == 1
+
+
 def test_a_group_of_scripts_boots_and_vboost_is_undone(cluster, tmp_path, monkeypatch):
     (tmp_path / "sudo").write_text(f'#!/bin/bash\necho "$SLURMD_NODENAME $*" >> {tmp_path}/sudo.log\n')
     (tmp_path / "sudo").chmod(0o755)
