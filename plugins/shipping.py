@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import nemo_run as run
 
@@ -24,6 +25,16 @@ main(here)
 """
 
 
+# By experiment, because NeMo-Run calls only the first packager of the jobs that share a name.
+_CHECKS: dict[Path, list[Callable[[], None]]] = {}
+
+
+def before_shipping(executor: Any, check: Callable[[], None]) -> None:
+    """Arranges a call for when the experiment's folder exists, and all plugins have had their turn."""
+    if executor.experiment_dir:
+        _CHECKS.setdefault(Path(executor.experiment_dir), []).append(check)
+
+
 @dataclass(kw_only=True)
 class WithBootStage(run.Packager):
     """Copies this package into the job's folder, which NeMo-Run takes to the cluster whole.
@@ -33,15 +44,8 @@ class WithBootStage(run.Packager):
 
     inner: run.Packager = field(default_factory=run.Packager)
 
-    def __post_init__(self) -> None:
-        self._checks: list[Callable[[], None]] = []  # no field, so a saved job lacks them
-
-    def before_shipping(self, check: Callable[[], None]) -> None:
-        """Has `package` make a call. By then the experiment's folder exists, and all plugins have had their turn."""
-        self._checks.append(check)
-
     def package(self, path: Path, job_dir: str, name: str) -> str | None:
-        for check in self._checks:
+        for check in _CHECKS.pop(Path(job_dir).parent, ()):
             check()
         target = Path(job_dir, FOLDER)
         # Following links brings `recipes` and `plugins` along from an editable install. The bytecode comes too, with

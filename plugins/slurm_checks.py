@@ -13,7 +13,7 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plugins import allocation, saving, secrets
-from nemo_overlap.plugins.shipping import WithBootStage
+from nemo_overlap.plugins.shipping import before_shipping
 from nemo_overlap.plugins.slurm_options import SlurmTask
 from nemo_overlap.training.access import class_of
 
@@ -35,9 +35,7 @@ def findings_for(slurm: SlurmTask, recipe: Any, job: Job | None, request: Reques
 
 def repeat_before_shipping(slurm: SlurmTask, recipe: Any, task: Task, script_env: Mapping[str, str]) -> None:
     """Arranges a last look at the executor. Later plugins may add a secret, as W&B's does, or change the launcher."""
-    packager, launcher = slurm.executor.packager, slurm.launcher
-    if not isinstance(packager, WithBootStage):
-        return
+    launcher = slurm.launcher
 
     def look_again() -> None:
         secrets.close_folder(slurm.executor, script_env)
@@ -51,4 +49,4 @@ def repeat_before_shipping(slurm: SlurmTask, recipe: Any, task: Task, script_env
         raise_errors(findings)
         print_findings(findings)
 
-    packager.before_shipping(look_again)
+    before_shipping(slurm.executor, look_again)

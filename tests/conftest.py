@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 def _isolated(tmp_path_factory):
     """Nothing is written to the developer's home, and nothing is inherited from their shell."""
     os.environ["NEMORUN_HOME"] = str(tmp_path_factory.mktemp("nemo_run"))
-    for name in MANAGED:
+    for name in (*MANAGED, *(name for name in os.environ if name.startswith("SLURM_"))):
         os.environ.pop(name, None)
 
 

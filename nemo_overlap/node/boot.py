@@ -24,6 +24,7 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.rules.environment import script_environment
 from nemo_overlap.plan.rules.variables import MANAGED
 
+_HOOK_IN_ANY_COPY = "nemo_overlap/node/site"  # the outer stage may have run from the shipped one
 _OF_THIS_NODE = ("node-differs", "few-cpus")  # every other finding is printed by the first task alone
 
 
@@ -59,6 +60,7 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
 
     `probed` stands for the driver's answer, on a node that is only emulated.
     """
+    _forget_outer_boot()
     _check_libraries(task)
     node = inspect_node(task, probed=probed)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
@@ -82,8 +84,14 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
     _bind_ranks(node)
 
 
+def _forget_outer_boot() -> None:
+    """Removes what an earlier boot stage left for ranks, such as that of a script which calls `nemo-overlap exec`."""
+    if os.environ.pop(NEAREST_VARIABLE, None):
+        entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        os.environ["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if not entry.endswith(_HOOK_IN_ANY_COPY))
+
+
 def _bind_ranks(node: Node) -> None:
-    os.environ.pop(NEAREST_VARIABLE, None)  # left by an outer boot stage
     job, nearest = node.task.job, node.probe.nearest if node.probe else ()
     if not (node.task.request.pins[RunOptions.numa_binding] and any(each.cpus for each in nearest)):
         return

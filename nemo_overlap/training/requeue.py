@@ -43,7 +43,7 @@ class SaveBeforeStop(Callback):
             filesystem_async._results_queue = _shielded_queue()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._old_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        self._old_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
         deadline = os.environ.get(DEADLINE_VARIABLE, "")
         if MARKER_VARIABLE in os.environ and not deadline.isdecimal() and trainer.is_global_zero:
             logging.warning(
@@ -74,12 +74,16 @@ class SaveBeforeStop(Callback):
         _shield_children(False)
         if self._old_queue:  # our queue's process ends when the last save has let go of it
             filesystem_async._results_queue = self._old_queue.pop()
-        if self._old_handler is not None:
+        # After a fit that ends well, Lightning has already put back the handler from before its own.
+        if signal.getsignal(signal.SIGTERM) == self._note_sigterm:
             signal.signal(signal.SIGTERM, self._old_handler)
-            self._old_handler = None
+        self._old_handler = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+
+    def _note_sigterm(self, *_: Any) -> None:
+        self._terminated = True
 
     def _cause_to_stop(self) -> int:
         if self._terminated:
@@ -109,7 +113,13 @@ def _shielded_queue() -> Any:
     Megatron would spawn one at the first save. SIGTERM ends that one, and no later save can then report its result.
     """
     manager = SyncManager(ctx=multiprocessing.get_context("fork"))
-    manager.start(_serve_only, (os.getpid(),))
+    was_collecting = gc.isenabled()
+    gc.disable()  # a forked process must not free the rank's CUDA objects
+    try:
+        manager.start(_serve_only, (os.getpid(),))
+    finally:
+        if was_collecting:
+            gc.enable()
     return manager.Queue()
 
 
@@ -121,7 +131,8 @@ def _serve_only(rank_pid: int) -> None:
             time.sleep(1)
         os._exit(0)
 
-    gc.freeze()  # a forked process must not free the rank's CUDA objects
+    gc.freeze()  # so that only this process's own objects are collected
+    gc.enable()
     threading.Thread(target=watch, daemon=True).start()
 
 

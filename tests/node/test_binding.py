@@ -56,6 +56,13 @@ def test_each_rank_of_torchrun_is_bound_near_its_own_gpu(driver, env):
 
 
 @pytest.mark.quick
+def test_an_inner_exec_can_turn_the_binding_off(driver):
+    inner = [BIN / "nemo-overlap", "exec", "llama3_8b_perf", "num_gpus_per_node=2", "num_nodes=4", "numa_binding=false"]
+    [seen], _ = boot(driver, *inner, "--", "env", "TORCHELASTIC_RUN_ID=1", "LOCAL_RANK=1", env={})
+    assert seen == [1, CPUS, "default", ""]
+
+
+@pytest.mark.quick
 def test_a_rank_that_sees_other_gpus_than_the_boot_stage_is_left_unbound(driver):
     as_torchrun = ["env", "TORCHELASTIC_RUN_ID=1", "LOCAL_RANK=0", "CUDA_VISIBLE_DEVICES=1"]
     [seen], said = boot(driver, *as_torchrun, env=ONE_OF_TWO_TASKS)

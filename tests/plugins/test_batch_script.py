@@ -136,6 +136,13 @@ class TestSecrets:
         [experiment] = nemorun_home.glob("experiments/*/*")
         assert others_may_enter(experiment) != closed
 
+    def test_also_when_only_the_second_job_of_a_name_has_one(self, nemorun_home):
+        with run.Experiment("test") as experiment:
+            for env in ({}, {"HF_TOKEN": SECRET}):
+                experiment.add(run.Script(inline="true"), slurm(env_vars=env), name="same", plugins=[PerfEnvPlugin()])
+            experiment.dryrun(log=False, delete_exp_dir=False)
+        assert [others_may_enter(folder) for folder in nemorun_home.glob("experiments/*/*")] == [False]
+
     def test_where_the_folder_cannot_be_closed_the_user_is_told(self, capsys):
         env = {"DATABASE": "postgres://me:word@localhost/runs"}
         set_up(llama3_8b_perf(), run.LocalExecutor(env_vars=dict(env)))

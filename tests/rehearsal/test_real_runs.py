@@ -137,6 +137,20 @@ def test_the_checkpoint_queue_outlives_sigterm_but_not_its_rank(end):
         process.join()
 
 
+@pytest.mark.parametrize("lightning_restores_first", [True, False])
+def test_after_a_fit_sigterm_is_not_left_to_a_handler_of_that_fit(lightning_restores_first):
+    saver, trainer = requeue.SaveBeforeStop(lead_s=0), SimpleNamespace(is_global_zero=True)
+    before = signal.signal(signal.SIGTERM, lightnings := lambda *_: None)
+    try:
+        saver.on_train_start(trainer, None)
+        if lightning_restores_first:
+            signal.signal(signal.SIGTERM, before)
+        saver.teardown(trainer, None, "fit")
+        assert signal.getsignal(signal.SIGTERM) == (before if lightning_restores_first else lightnings)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def test_a_benchmark_neither_resumes_nor_saves(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "a-secret")
     saving(tmp_path, num_gpus_per_node=1, max_steps=2)

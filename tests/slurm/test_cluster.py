@@ -23,6 +23,7 @@ from tests.support.te import forbid_in_ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("nemorun_home")]
 
+TWO_CPUS = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 AWKWARD = "a b 'c' \"d\" $HOME $$ ${x} $(touch ran) `touch ran`; touch ran\ntouch ran #"
 
 
@@ -166,6 +167,7 @@ def test_without_torchrun_the_users_values_stay_and_arrive_as_text(cluster, tmp_
     assert not [*tmp_path.rglob("ran"), *Path.cwd().glob("ran")]
 
 
+@TWO_CPUS
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_task_with_fewer_cpus_than_ranks_is_warned(cluster, tmp_path, monkeypatch, exclusive):
     job = Job(cluster, tmp_path)
@@ -182,6 +184,7 @@ def test_a_task_with_fewer_cpus_than_ranks_is_warned(cluster, tmp_path, monkeypa
     assert ("warning [few-cpus]" in job.log) != exclusive
 
 
+@TWO_CPUS
 @pytest.mark.parametrize("numa_binding", [True, False])
 def test_each_rank_is_bound_near_its_gpu(cluster, tmp_path, monkeypatch, numa_binding):
     job = Job(cluster, tmp_path)

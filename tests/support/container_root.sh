@@ -6,8 +6,7 @@ site=$(dirname "$root")
 
 # The cluster's /images, /data and /runs lie in a folder, so that this machine need not have them.
 on_host() {
-    local top=${1#/}
-    if [ -d "$site/shared/${top%%/*}" ]; then found=$site/shared$1; else found=$1; fi
+    if [ "$1" != / ] && [ -e "$site/shared$1" ]; then found=$site/shared$1; else found=$1; fi
     [ -e "$found" ] || { echo "$1: No such file or directory" >&2; exit 1; }
 }
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.slurm import SYSTEM_PATH, why_unavailable
+from tests.support.slurm import ENDS_WITH_US, SYSTEM_PATH, why_unavailable
 
 
 def isolated():
@@ -16,4 +16,4 @@ def isolated():
     # getaddrinfo ignores IPv4 where 127.0.0.1 is the only address.
     prepare = f'{ip} link set lo up; {ip} address add 127.0.0.2/8 dev lo; hostname localhost; "$@"'
     namespaces = ["--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    return ["unshare", *namespaces, "bash", "-c", f"{prepare}; exit", "bash"]
+    return [*ENDS_WITH_US, "unshare", *namespaces, "bash", "-c", f"{prepare}; exit", "bash"]

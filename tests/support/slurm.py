@@ -18,6 +18,7 @@ NODES = [f"n{number}" for number in range(1, 9)]
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip", "sshd", "rsync", "cc")
 FILES = ("include/slurm/spank.h", "lib/*/pmix2/lib/libpmix.so")  # in /usr
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+ENDS_WITH_US = ("setpriv", "--pdeathsig", "KILL")  # even if the tests are killed
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 CONFIG = """\
@@ -84,7 +85,7 @@ class Cluster:
         self.containers = Containers(self.home / "containers", always_mounted=[driver.folder, self.home / "prolog"])
         self._write_files()
         self._init = subprocess.Popen(
-            ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child", "bash", "-ec", START],
+            [*ENDS_WITH_US, "unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child", "bash", "-ec", START],
             cwd=home,
             env={"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.home / "slurm.conf")},
         )
@@ -117,8 +118,8 @@ class Cluster:
         path.chmod(0o755)
 
     def _wait(self, condition, what, seconds):
-        wait_for(lambda: self._init.poll() is not None or condition(), f"{what}; the logs are in {self.home}", seconds)
-        assert self._init.poll() is None, f"the cluster died; its logs are in {self.home}"
+        wait_for(lambda: self._init.poll() is not None or condition(), what, seconds)
+        assert self._init.poll() is None, "the cluster died"
 
     def ask(self, program, *arguments, env=None):
         done = subprocess.run([self.home / "login" / program, *arguments], capture_output=True, text=True, env=env)
@@ -152,3 +153,5 @@ class Cluster:
     def stop(self):
         self._init.kill()
         self._init.wait()
+        log = self.home / "slurmctld.log"
+        print(log.read_text()[-4000:] if log.exists() else "slurmctld never started")  # shown beside a failure
