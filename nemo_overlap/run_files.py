@@ -1,4 +1,22 @@
 """The files that a run leaves in its folder. Training writes them; resuming and reports read them."""
 
+import os
+import secrets
+from pathlib import Path
+
 RECORD_FILE = "overlap_run.json"
 OUTCOME_FILE = "overlap_outcome.json"
+
+
+def write_atomically(path: Path, content: str) -> None:
+    """Writes a file so that a reader sees the old one or the new one, never a part. Raises OSError."""
+    # Others may be able to write to the folder, so the draft gets a name that no link can be waiting under.
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

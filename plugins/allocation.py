@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.resume import checkpoint_bytes
+from nemo_overlap.plan.estimate.checkpoint import checkpoint_bytes
 from nemo_overlap.plugins.slurm_options import Option, SlurmTask
 
 # Allowances, not measurements: the trainer, NCCL's proxy thread and two data loaders; their memory before any save.

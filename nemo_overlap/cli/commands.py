@@ -13,6 +13,7 @@ from nemo_overlap.node.boot import boot, replace_process
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
 from nemo_overlap.node.task import Task
+from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.findings import JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import user_pins
@@ -170,7 +171,8 @@ def exec_command(arguments: Namespace) -> int:
 
 def _plan(job: Job, request: Request, probed: Probe | None) -> Plan:
     if probed and not job.rehearsal:
-        return Node(Task(job, request), probed, {}).plan(job, request)
+        blend = blend_findings(request.pins[RunOptions.data_path])
+        return Node(Task(job, request), probed, {}).plan(job, request).with_findings(*blend)
     return resolve_before_launch(job, request, os.environ)  # a job inherits the submitting shell's variables
 
 

@@ -9,13 +9,13 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from nemo.collections import llm
 
 from nemo_overlap.graph.pieces import callbacks_of, note_of, require_configs
+from nemo_overlap.plan.estimate.checkpoint import save_lead_s
 from nemo_overlap.plan.findings import Finding, JobError, error
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import Setting, Target
-from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.training.access import explicit_arguments, get, has, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs, path_of

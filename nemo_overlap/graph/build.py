@@ -16,6 +16,7 @@ from nemo.collections.llm.recipes.precision import mixed_precision
 
 from nemo_overlap.graph.apply import apply_plan, writing_as_plan
 from nemo_overlap.graph.callbacks import callbacks_for
+from nemo_overlap.graph.checkpoints import set_checkpoints
 from nemo_overlap.plan.blend import is_blend_file, prefix_of, read_blend
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.records.hardware import GPUS, Hardware, Precision
@@ -24,6 +25,7 @@ from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.resolve import rehearsal_hardware, resolve
 from nemo_overlap.plan.rules.nemo_quirks import RUNS_FOLDER
 
@@ -44,11 +46,11 @@ def build_recipe(recipe: Recipe, keys: Pins) -> Any:
     job, request = describe(recipe, keys)
     options = keys.laid_over(RunOptions())
     with writing_as_plan():
-        graph = _graph(recipe, job, options, callbacks_for(job, keys))
+        graph = _graph(recipe, job, options, keys.laid_over(Schedule()), callbacks_for(job, keys))
         if job.rehearsal:
             from nemo_overlap.graph.rehearsal_model import shrink  # a GPU run never loads the CPU stand-in
 
-            shrink(graph, job, options, fsdp=keys[Layout.fsdp])
+            shrink(graph, job, options, keys.laid_over(Schedule()), fsdp=keys[Layout.fsdp])
     apply_plan(graph, resolve(job, _hardware_until_the_node_knows(job), request, advise=False))
     return graph
 
@@ -59,7 +61,7 @@ def _hardware_until_the_node_knows(job: Job) -> Hardware:
     return Hardware(GPUS.get(job.gpu) or next(gpu for gpu in GPUS.values() if gpu.supports(job.precision)))
 
 
-def _graph(recipe: Recipe, job: Job, options: RunOptions, callbacks: list[Any]) -> Any:
+def _graph(recipe: Recipe, job: Job, options: RunOptions, schedule: Schedule, callbacks: list[Any]) -> Any:
     # Naming the vocabulary stops NeMo from padding it by TP, which would make it depend on the GPU.
     config = run.Config(getattr(llm, recipe.nemo_config), vocab_size=recipe.model.vocab, **recipe.model_settings)
     if options.token_dropping:
@@ -67,7 +69,7 @@ def _graph(recipe: Recipe, job: Job, options: RunOptions, callbacks: list[Any]) 
         config.moe_pad_expert_input_to_capacity = True
     if job.deterministic:
         fdl.assign(config, deterministic_mode=True, cross_entropy_loss_fusion=False)
-    steps = options.max_steps or (_BENCHMARK_STEPS if job.synthetic_data else _TRAINING_STEPS)
+    steps = schedule.max_steps or (_BENCHMARK_STEPS if job.synthetic_data else _TRAINING_STEPS)
     name = options.name or recipe.name
     log = default_log(dir=options.dir, name=name, tensorboard_logger=tensorboard_logger(name=name))
     graph = run.Partial(
@@ -79,30 +81,14 @@ def _graph(recipe: Recipe, job: Job, options: RunOptions, callbacks: list[Any]) 
         resume=default_resume(),
         optim=distributed_fused_adam_with_cosine_annealing(
             precision=_OPTIMIZER_PRECISION.get(job.precision, "bf16-mixed"),
-            max_lr=options.lr or recipe.lr,
+            max_lr=schedule.lr or recipe.lr,
             warmup_steps=min(2000, steps // 10),
         ),
     )
-    _set_checkpoints(graph, job, options)
-    return graph
-
-
-def _set_checkpoints(graph: Any, job: Job, options: RunOptions) -> None:
-    validates = not (job.synthetic_data or job.rehearsal)
-    if not validates:
+    if job.synthetic_data or job.rehearsal:
         fdl.assign(graph.trainer, limit_val_batches=0, limit_test_batches=0)
-    if job.saves:
-        graph.log.ckpt.save_optim_on_train_end = True  # so that a finished run can be extended
-        if options.save_every:
-            fdl.assign(graph.log.ckpt, every_n_train_steps=options.save_every, train_time_interval=None)
-        if not validates:  # there is no loss to rank checkpoints by, so only the last is kept
-            fdl.assign(graph.log.ckpt, monitor=None, save_top_k=0, filename="{step}")
-    else:  # a benchmark must neither resume from a real run's checkpoint, nor leave one for it
-        graph.log.ckpt = None
-        graph.trainer.enable_checkpointing = False
-        graph.resume.resume_if_exists = False
-    if options.restore_from:
-        graph.resume.restore_config = run.Config(nl.RestoreConfig, path=options.restore_from)
+    set_checkpoints(graph, job, options)
+    return graph
 
 
 def _trainer(job: Job, options: RunOptions, steps: int, callbacks: list[Any]) -> Any:

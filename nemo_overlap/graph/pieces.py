@@ -28,6 +28,7 @@ def configs_of(graph: Any) -> NemoConfigs | None:
         strategy=strategy,
         ddp=None if isinstance(ddp, str) else ddp,
         optimizer=get(optim, "config") or optim,
+        scheduler=get(optim, "lr_scheduler"),
         precision=next((p for p in as_list(get(trainer, "plugins")) if is_a(p, nl.MegatronMixedPrecision)), None),
     )
 

@@ -8,6 +8,7 @@ import torch
 
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.rehearsal.data import CountingData
 from nemo_overlap.rehearsal.emulated import emulated_accelerator, emulated_layers
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
@@ -24,7 +25,7 @@ _NEEDS_A_GPU = (
 )
 
 
-def shrink(graph: Any, job: Job, options: RunOptions, fsdp: bool) -> None:
+def shrink(graph: Any, job: Job, options: RunOptions, schedule: Schedule, fsdp: bool) -> None:
     _shrink_model(graph.model.config, job, options)
     if job.emulated:
         _use_the_emulated_gpu(graph, None if fsdp else options.seed)  # FSDP draws the weights as it shards each layer
@@ -37,14 +38,14 @@ def shrink(graph: Any, job: Job, options: RunOptions, fsdp: bool) -> None:
         graph.data.split = "100,0,0"  # a small file has too few documents to share out
     fdl.assign(graph.data, num_workers=0, pin_memory=False)
 
-    trainer, steps = graph.trainer, options.max_steps or _STEPS
+    trainer, steps = graph.trainer, schedule.max_steps or _STEPS
     fdl.update_callable(trainer, RehearsalTrainer)
     fdl.assign(trainer, max_steps=steps, val_check_interval=steps, logger=False)
     fdl.assign(trainer, enable_progress_bar=False, enable_model_summary=False)
     trainer.callbacks.append(run.Config(Progress))
     graph.log.tensorboard = None
 
-    lr = options.lr or _LEARNING_RATE
+    lr = schedule.lr or _LEARNING_RATE
     graph.optim.config.lr = lr
     fdl.assign(graph.optim.lr_scheduler, warmup_steps=0, min_lr=lr / 10)
 
@@ -61,7 +62,7 @@ def _shrink_model(config: Any, job: Job, options: RunOptions) -> None:
         ffn_hidden_size=model.ffn,
         num_moe_experts=model.experts or None,
         vocab_size=None if options.tokenizer else model.vocab,
-        hidden_dropout=0.0,  # NeMo saves no random state, so with dropout no run would resume exactly
+        hidden_dropout=0.0,  # each layout draws other masks, so with dropout no two would give the same losses
         attention_dropout=0.0,
     )
 

@@ -12,12 +12,13 @@ from typing import NoReturn
 from nemo_overlap import __version__, versions
 from nemo_overlap.node import binding, task_findings
 from nemo_overlap.node.agreement import Vote
+from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
 from nemo_overlap.node.network import site_network
 from nemo_overlap.node.probe import Probe, node_name, probe
 from nemo_overlap.node.python_startup import EMULATED_VARIABLE, HIDDEN_VARIABLE, HOOK_FOLDER, NEAREST_VARIABLE
 from nemo_overlap.node.roster import Roster
-from nemo_overlap.node.run_record import has_checkpoint, read_resume_state
+from nemo_overlap.node.run_record import read_resume_state
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
 from nemo_overlap.plan.records.run_options import RunOptions
@@ -38,8 +39,8 @@ def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) 
     inherited = {name: os.environ[name] for name in MANAGED if name in os.environ and name not in task.request.env}
     job = task.job
     resume_state = None
-    if job and job.saves and job.run_dir and has_checkpoint(job.run_dir):
-        resume_state = read_resume_state(job.run_dir)
+    if job and job.saves and job.run_dir and (checkpoints := whole_checkpoints(job.run_dir)):
+        resume_state = read_resume_state(job.run_dir, checkpoints[-1].path)
     if job and job.rehearsal:
         probed = None
     elif probed is None:

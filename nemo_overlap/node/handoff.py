@@ -18,12 +18,11 @@ from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, warning
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.site_network import SiteNetwork
 from nemo_overlap.plan.resolve import rehearsal_hardware
-from nemo_overlap.plan.resume import FROM_THE_RECORD, ResumeState, resolve_resumed
+from nemo_overlap.plan.resume import ResumeState, resolve_resumed
 
 JOB_VARIABLE = "NEMO_OVERLAP_JOB"
 NODE_VARIABLE = "NEMO_OVERLAP_NODE"
@@ -92,7 +91,7 @@ class Node:
                 "task": self.task.to_dict(),
                 "probe": asdict(self.probe) if self.probe else None,
                 "inherited_env": self.inherited_env,
-                "resume_state": {"values": resumed.pins.by_name, "blend": resumed.blend} if resumed else None,
+                "resume_state": resumed.to_dict() if resumed else None,
                 "torch_version": self.torch_version,
                 "in_time": self.in_time,
                 "network": asdict(self.network),
@@ -111,7 +110,7 @@ class Node:
                 Task.from_dict(stored["task"]),
                 Probe.from_dict({"format": 1, **probe}) if probe else None,
                 stored["inherited_env"],
-                ResumeState(Pins.named(resumed["values"], FROM_THE_RECORD), resumed["blend"]) if resumed else None,
+                ResumeState.from_dict(resumed) if resumed else None,
                 tuple(torch_version) if torch_version else None,
                 stored["in_time"],
                 SiteNetwork(**stored.get("network", {})),

@@ -1,17 +1,17 @@
 """The record that a run keeps in its folder. docs/real-runs.md describes the format."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from nemo_overlap.node.checkpoint_format import is_reshardable
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.keys import MATHEMATICS, STATE, checked
 from nemo_overlap.plan.records.job import FULL_PRECISION, Job
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.resume import FROM_THE_RECORD, ResumeState
-from nemo_overlap.run_files import RECORD_FILE
+from nemo_overlap.run_files import RECORD_FILE, write_atomically
 
 _FORMAT = 1
 # What the first release wrote. Never add to this: its records would then count as damaged.
@@ -21,13 +21,7 @@ _IN_EVERY_RECORD = (
 )
 
 
-def has_checkpoint(folder: str | Path) -> bool:
-    """Tells whether there is a whole one, which NeMo will resume from. A run that never saved has nothing to keep."""
-    lasts = Path(folder, "checkpoints").glob("*last")
-    return any(path.is_dir() and not path.with_name(f"{path.name}-unfinished").exists() for path in lasts)
-
-
-def read_resume_state(folder: str | Path) -> ResumeState | None:
+def read_resume_state(folder: str | Path, checkpoint: Path | None = None) -> ResumeState | None:
     """Reads what a resumed run must keep. Returns None if the folder has no record."""
     path = Path(folder, RECORD_FILE)
     try:
@@ -36,7 +30,7 @@ def read_resume_state(folder: str | Path) -> ResumeState | None:
             message = f"{path} has format {record['format']}, from a newer nemo-overlap than this. Upgrade to resume."
             raise JobError(error("bad-record", message))
         pins = _mathematics(record["mathematics"]) | _state(record["plan"]["layout"] | record["plan"]["settings"])
-        return ResumeState(pins, record["mathematics"].get("blend"))
+        return ResumeState(pins, record["mathematics"].get("blend"), bool(checkpoint and is_reshardable(checkpoint)))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as problem:
@@ -72,14 +66,5 @@ def _state(stored: dict[str, Any]) -> Pins:
 
 
 def write_record(folder: str | Path, content: dict[str, Any]) -> None:
-    """Writes the record so that a reader sees the old one or the new one, never a part. Raises OSError."""
-    path = Path(folder, RECORD_FILE)
-    draft = path.with_name(f".{RECORD_FILE}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump({"format": _FORMAT, **content}, file, indent=2, default=str)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Raises OSError."""
+    write_atomically(Path(folder, RECORD_FILE), json.dumps({"format": _FORMAT, **content}, indent=2, default=str))

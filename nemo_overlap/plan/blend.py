@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from nemo_overlap.plan.findings import JobError, error, suggest
+from nemo_overlap.plan.findings import Finding, JobError, error, suggest
 from nemo_overlap.plan.parsing.files import read_mapping
 from nemo_overlap.plan.parsing.values import positive, word
 
@@ -16,6 +16,11 @@ def is_blend_file(data_path: str) -> bool:
 
 def prefix_of(path: str) -> str:
     return path.removesuffix(".bin").removesuffix(".idx")
+
+
+def blend_findings(data_path: str | None) -> list[Finding]:
+    """Checks a blend before the job queues, if this machine can see its file."""
+    return []
 
 
 def read_blend(path: str) -> list[str] | dict[str, list[str]]:

@@ -37,6 +37,7 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
         recipe=recipe.name,
         variants=recipe.variants,
         published_seq_length=recipe.seq_length,
+        recipe_lr=recipe.lr,
         deferral_limit=recipe.deferral_limit,
         synthetic_data=options.data_path is None,
         saves=options.save_every is not None or worth_saving,

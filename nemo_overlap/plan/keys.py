@@ -12,11 +12,13 @@ from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, settings_of
 
 TOPICS: dict[str, type] = {
     "The job": Job,
     "The run": RunOptions,
+    "The schedule": Schedule,
     "Layout": Layout,
     "Context parallelism": ContextParallelRequest,
     "Overlap": OverlapSettings,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.estimate.fitted import MEDIAN_ERROR, P90_ERROR
 from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
@@ -15,6 +16,7 @@ from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.pins import Why
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.data_overlap import decide_data_overlap
@@ -25,6 +27,7 @@ from nemo_overlap.plan.rules.layout_validity import layout_errors
 from nemo_overlap.plan.rules.pipeline_overlap import decide_deferral, decide_p2p
 from nemo_overlap.plan.rules.recipe_settings import decide_recipe_settings
 from nemo_overlap.plan.rules.repairs import decide_repairs
+from nemo_overlap.plan.rules.schedule import decide_schedule
 from nemo_overlap.plan.rules.tensor_overlap import decide_tensor_overlap
 from nemo_overlap.plan.search.capacity import memory_findings, what_would_work
 from nemo_overlap.plan.search.layout_choice import choose_layout
@@ -55,6 +58,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
     decide_environment(hardware, layout, job, decisions)
     decisions.findings += setting_findings(configured, layout)
     overlap = decisions.overlap_settings()
+    schedule = decide_schedule(job, decisions)
 
     estimate = Estimate()
     if layout_works and gpu.supports(job.precision) and can_estimate(job, gpu):
@@ -68,6 +72,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
         layout=layout,
         overlap=overlap,
         context=context,
+        schedule=schedule,
         recipe_settings=recipe_settings,
         env=decisions.env,
         whys=decisions.whys,
@@ -78,6 +83,11 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
 
 def resolve_before_launch(job: Job, request: Request, inherited_env: Mapping[str, str] | None = None) -> Plan:
     """Makes the plan as a login node sees it: for the job's GPU or, with `auto`, the first that can run it."""
+    blend = blend_findings(request.pins[RunOptions.data_path])
+    return _for_the_jobs_gpu(job, request, inherited_env).with_findings(*blend)
+
+
+def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, str] | None) -> Plan:
     if job.rehearsal:
         return resolve(job, rehearsal_hardware(job), request)
     if job.gpu != "auto":

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nemo_overlap.plan.findings import Finding, error, note, warning
-from nemo_overlap.plan.keys import MATHEMATICS, STATE
+from nemo_overlap.plan.findings import Finding, warning
+from nemo_overlap.plan.keys import MATHEMATICS
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import FULL_PRECISION, Job
 from nemo_overlap.plan.records.pins import Pins, Why
@@ -14,6 +14,7 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resolve import resolve
+from nemo_overlap.plan.resume_layout import resolve_for_checkpoint
 
 FROM_THE_RECORD = Why("Kept from the run's record.", "record")
 
@@ -22,6 +23,14 @@ FROM_THE_RECORD = Why("Kept from the run's record.", "record")
 class ResumeState:
     pins: Pins  # the settings that are declared as kept, with the values that the run had
     blend: Any = None  # its datasets and their weights
+    reshardable: bool = False  # the checkpoint loads into any layout
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"pins": self.pins.by_name}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "ResumeState":
+        return cls(**stored | {"pins": Pins.named(stored["pins"], FROM_THE_RECORD)})
 
     def mathematics_for(self, request: Request) -> Pins:
         """Returns the keys that the resumed run takes from its record, because the request does not have them."""
@@ -41,11 +50,8 @@ def resolve_resumed(job: Job, hardware: Hardware, request: Request, resumed: Res
     if mathematics[RunOptions.token_dropping]:
         job = replace(job, config=replace(job.config, moe_pad_expert_input_to_capacity=True))
 
-    # A fully reshardable checkpoint does not depend on the layout or the buckets.
-    bound = not job.config.ckpt_optim_fully_reshardable and job.distributed_optimizer
-    state = resumed.pins.only(STATE) if bound else Pins()
-    plan = resolve(job, hardware, request.with_fallbacks(mathematics | state))
-    return plan.with_findings(*_changed_mathematics(job, resumed.pins), _verdict(plan, state))
+    plan = resolve_for_checkpoint(job, hardware, request.with_fallbacks(mathematics), resumed.pins, resumed.reshardable)
+    return plan.with_findings(*_changed_mathematics(job, resumed.pins))
 
 
 def _changed_mathematics(job: Job, before: Pins) -> Iterator[Finding]:
@@ -55,32 +61,3 @@ def _changed_mathematics(job: Job, before: Pins) -> Iterator[Finding]:
             yield warning("mathematics-changed", message)
 
 
-def _verdict(plan: Plan, state: Pins) -> Finding:
-    now = plan.pins()
-    changed = [setting for setting in STATE if setting in state and now[setting] != state[setting]]
-    if changed:
-        listed = ", ".join(f"{setting.name}={now[setting]} (it was {state[setting]})" for setting in changed)
-        message = (
-            f"The checkpoint's optimizer state cannot be loaded with {listed}. Go back to those values "
-            "(DP x CP must stay above 1 for overlap), or start a run under another name with restore_from."
-        )
-        return error("cannot-resume", message)
-    if not plan.ok:
-        message = (
-            f"To resume, the run must keep its layout and its global batch of {plan.job.global_batch_size}, and they "
-            f"do not work on {plan.job.gpus} {plan.gpu}. Nothing was changed. Use more nodes, or the GPUs that it had."
-        )
-        return error("cannot-resume", message)
-    return note("resumed", "There is a checkpoint, so the run keeps what its record says.")
-
-
-def save_lead_s(job: Job) -> int:
-    """Says how long before its time is up a job starts to save: twice what a checkpoint should take, and a minute.
-
-    The rates are assumptions about a busy parallel file system, not measurements.
-    """
-    return round(60 + 2 * checkpoint_bytes(job) / 1e9 / min(0.5 * job.num_nodes, 10))
-
-
-def checkpoint_bytes(job: Job) -> int:
-    return 14 * job.model.parameters  # 16-bit weights, and fp32 weights and two moments

@@ -138,8 +138,8 @@ class CommOverlapCallback(Callback):
         if chunks and self.plan:
             _repair_gradient_sync(self.plan, chunks)
             _keep_out_of_checkpoints(self.plan, pl_module)
-        for optimizer in trainer.optimizers:  # Lightning loads their state next
-            optimizer_state.ignore_padding_flags(optimizer)
+        if self.plan:
+            optimizer_state.prepare(trainer, self.plan)  # Lightning loads it next
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.plan and trainer.is_global_zero:

@@ -26,6 +26,7 @@ class NemoConfigs:
     trainer: Any = None
     strategy: Any = None
     ddp: Any = None
+    scheduler: Any = None  # NeMo's module that makes the learning rate's scheduler
     precision: Any = None  # the mixed-precision plugin's settings
 
     def piece(self, target: Target) -> Any:
@@ -61,6 +62,7 @@ def live_configs(trainer: Any, model: Any) -> NemoConfigs:
         trainer=trainer,
         strategy=trainer.strategy,
         ddp=get(trainer.strategy, "ddp_config"),
+        scheduler=get(get(model, "optim"), "lr_scheduler"),
         precision=None,  # by now it has been copied into the configs
     )
 

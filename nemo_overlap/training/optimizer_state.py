@@ -3,9 +3,15 @@
 from functools import partial
 from typing import Any
 
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.training.access import get
 
 _LOAD = "_set_main_param_and_optimizer_states"
+
+
+def prepare(trainer: Any, plan: Plan) -> None:
+    for optimizer in trainer.optimizers:
+        ignore_padding_flags(optimizer)
 
 
 def ignore_padding_flags(optimizer: Any) -> None:

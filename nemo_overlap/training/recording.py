@@ -14,7 +14,7 @@ from nemo_overlap.plan.keys import MATHEMATICS
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resume import ResumeState
 from nemo_overlap.run_files import RECORD_FILE
@@ -26,7 +26,7 @@ _LIBRARIES = ("nemo-toolkit", "nemo-run", "megatron-core", "lightning", "torch",
 
 def resume_state_of(trainer: Any) -> ResumeState | None:
     folder = AppState().log_dir
-    return read_resume_state(folder) if folder and trainer.ckpt_path and trainer.state.fn == "fit" else None
+    return read_resume_state(folder, Path(trainer.ckpt_path)) if folder and trainer.ckpt_path and trainer.state.fn == "fit" else None
 
 
 def record_run(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | None) -> None:
@@ -37,8 +37,8 @@ def record_run(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | None
     AppState().files_to_move = [path for path in AppState().files_to_move or () if Path(path).name != RECORD_FILE]
     max_steps = configs.trainer.max_steps
     in_force = keys | plan.pins()
-    in_force = in_force.pin(RunOptions.max_steps, max_steps if max_steps > 0 else None)
-    in_force = in_force.pin(RunOptions.lr, get(configs.optimizer, "lr") or None)
+    in_force = in_force.pin(Schedule.max_steps, max_steps if max_steps > 0 else None)
+    in_force = in_force.pin(Schedule.lr, get(configs.optimizer, "lr") or None)
     mathematics = {setting.name: in_force.get(setting) for setting in MATHEMATICS}
     planned = plan.to_dict()
     # A plan does not show what is unset. A resumed run must know that it was.

@@ -18,7 +18,7 @@ from nemo_overlap.plan.findings import warning
 from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu, identify
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.run_files import OUTCOME_FILE
+from nemo_overlap.run_files import OUTCOME_FILE, write_atomically
 from nemo_overlap.training.access import get
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import live_configs
@@ -152,9 +152,7 @@ class Throughput(Callback):
     def _write(self, trainer: Any, outcome: dict[str, Any]) -> None:
         path = run_folder(trainer) / OUTCOME_FILE
         try:
-            partial = path.with_suffix(".partial")  # a job that is killed leaves the last whole one
-            partial.write_text(json.dumps(outcome, indent=1))
-            partial.replace(path)
+            write_atomically(path, json.dumps(outcome, indent=1))
         except OSError as problem:
             if not self._warned:
                 message = f"Cannot write {path}: {problem.strerror}. Training goes on; check dir=."

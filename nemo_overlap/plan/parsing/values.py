@@ -9,8 +9,9 @@ from typing import Any
 Parser = Callable[[Any], Any]
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_COUNT = re.compile(r"([+-]?\d{1,20}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?) ?([km]?)", re.ASCII)
+_COUNT = re.compile(r"([+-]?\d{1,20}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?) ?([a-z]?)", re.ASCII)
 _BINARY_SUFFIX = {"": 1, "k": 1024, "m": 1024**2}  # 8k tokens are 8192
+_DECIMAL_SUFFIX = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 def word(value: Any) -> str:
@@ -28,23 +29,48 @@ def boolean(value: Any) -> bool:
 
 def count(smallest: int, largest: int) -> Parser:
     def parse(value: Any) -> int:
-        match = _COUNT.fullmatch(word(value).replace("_", ""))
-        number = Decimal(match[1]) * _BINARY_SUFFIX[match[2]] if match else None
-        if number is None or not smallest <= number <= largest or number != int(number):
+        number = _whole_number(value, _BINARY_SUFFIX)
+        if number is None or not smallest <= number <= largest:
             raise ValueError(f"must be a whole number from {smallest:,} to {largest:,}")
-        return int(number)
+        return number
 
     return parse
 
 
+def token_count(value: Any) -> int:
+    number = _whole_number(value, _DECIMAL_SUFFIX)
+    if number is None or not 1 <= number <= 10**16:
+        raise ValueError("must be a whole number from 1 to 10,000T, such as 500M, 200B or 1.5T")
+    return number
+
+
+def _whole_number(value: Any, suffixes: dict[str, int]) -> int | None:
+    match = _COUNT.fullmatch(word(value).replace("_", ""))
+    if not match or match[2] not in suffixes:
+        return None
+    number = Decimal(match[1]) * suffixes[match[2]]
+    return int(number) if number == int(number) else None
+
+
 def positive(value: Any) -> float:
-    try:
-        number = float(word(value))
-    except ValueError:
-        number = math.nan
+    number = _number(value)
     if not 1e-12 <= number <= 1e9:
         raise ValueError("must be a number above 0, from 1e-12 to 1e9")
     return number
+
+
+def non_negative(value: Any) -> float:
+    number = _number(value)
+    if not 0 <= number <= 1e9:
+        raise ValueError("must be a number from 0 to 1e9")
+    return number
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(word(value))
+    except ValueError:
+        return math.nan
 
 
 def choice(*options: str) -> Parser:

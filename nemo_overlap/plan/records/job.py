@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from nemo_overlap.plan.parsing.values import boolean, choice, count, positive
+from nemo_overlap.plan.parsing.values import boolean, choice, count, non_negative, positive
 from nemo_overlap.plan.records.hardware import Precision, gpu_key
 from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.pins import Pins
@@ -104,6 +104,9 @@ class Job:
     memory_check: Setting[bool] = setting(
         True, boolean, callback=True, doc="`false` lets a job run that is estimated not to fit"
     )
+    spare_memory_gib: Setting[float | None] = setting(
+        None, non_negative, doc="GPU memory that the plan leaves unused", when_unset="None, unless the run saves"
+    )
     deterministic: Setting[bool] = setting(False, boolean, doc="Make the run repeatable to the bit, at a cost in speed")
     startup_timeout_s: Setting[int] = setting(
         1800, count(1, 86_400), doc="Seconds that ranks wait for each other until training runs"
@@ -122,6 +125,7 @@ class Job:
     recipe: str = ""  # its name; empty for any other
     variants: tuple[Variant, ...] = ()
     published_seq_length: int | None = None  # what the variants were measured at
+    recipe_lr: float | None = None  # its peak learning rate, for training from scratch
     deferral_limit: int | None = None  # NVIDIA's, where its recipe defers the embedding's weight gradient
     samples_per_gpu: float | None = None  # set where the global batch follows the GPU count
     saves: bool = False  # it writes checkpoints, and resumes from them

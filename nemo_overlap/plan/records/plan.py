@@ -12,6 +12,7 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, Pins, Why
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import values_by_name
 
 
@@ -22,6 +23,7 @@ class Plan:
     layout: Layout
     overlap: OverlapSettings
     context: ContextParallelPlan
+    schedule: Schedule
     recipe_settings: Pins  # of ObservedConfig; None leaves the library's default
     env: dict[str, str]
     whys: dict[str, Why]  # by the name of a value in `sections`
@@ -71,6 +73,11 @@ class Plan:
         sizes = {each.name: each.of(self.job) for each in (Job.global_batch_size, Job.seq_length)}
         return in_use | {"dp": self.layout.dp} | sizes
 
+    def _schedule_values(self) -> dict[str, Any]:
+        """Another recipe's schedule is its own, and is only checked."""
+        in_use = {name: value for name, value in values_by_name(self.schedule).items() if value is not None}
+        return in_use if self.job.recipe else {}
+
     def sections(self) -> dict[str, dict[str, Any]]:
         """Returns every value that has a reason, grouped for display."""
         fixed = {Job.precision.name: self.job.precision, Job.grad_reduce_in_fp32.name: self.job.grad_reduce_in_fp32}
@@ -79,12 +86,14 @@ class Plan:
             "settings": self.settings,
             "context": self.context.values() if self.layout.cp > 1 else {},
             "companions": self.companions,
+            "schedule": self._schedule_values(),
             "env": self.env,
         }
 
     def pins(self) -> Pins:
-        """Returns the settings of the job, the layout, the overlap and the recipe, each with its reason."""
+        """Returns every setting that the plan holds, each with its reason."""
         values = values_by_name(self.job) | values_by_name(self.layout) | self.settings | self.companions
+        values |= self._schedule_values()
         return Pins(values, {name: self.whys.get(name, AS_IN_THE_RECIPE) for name in values})
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_overlap.plan.parsing.values import boolean, count, positive, spans, text
+from nemo_overlap.plan.parsing.values import boolean, count, spans, text
 from nemo_overlap.plan.records.setting import Setting, declares_settings, setting
 
 
@@ -11,16 +11,6 @@ from nemo_overlap.plan.records.setting import Setting, declares_settings, settin
 class RunOptions:
     name: Setting[str | None] = setting(None, text, doc="The run's name", when_unset="The recipe's name")
     dir: Setting[str | None] = setting(None, text, doc="The run lives in the folder `dir/name`")
-    max_steps: Setting[int | None] = setting(
-        None,
-        count(1, 2**31),
-        kept="mathematics",
-        doc="Steps to train. Warm-up is a tenth of them, and at most 2,000",
-        when_unset="50 on synthetic data, 10,000 on real",
-    )
-    lr: Setting[float | None] = setting(
-        None, positive, kept="mathematics", doc="The peak learning rate", when_unset="The recipe's"
-    )
     seed: Setting[int] = setting(1234, count(1, 2**31), kept="mathematics", doc="Seeds the weights and the data")
     data_path: Setting[str | None] = setting(
         None, text, kept="mathematics", doc="A Megatron dataset, or a blend file", when_unset="Synthetic tokens"
@@ -32,6 +22,14 @@ class RunOptions:
     save_every: Setting[int | None] = setting(
         None, count(1, 2**31), doc="Steps between checkpoints", when_unset="Every 15 minutes, on real data"
     )
+    keep_last: Setting[int] = setting(3, count(1, 2**31), doc="How many of the newest checkpoints are kept")
+    keep_every: Setting[int | None] = setting(
+        None, count(1, 2**31), doc="Steps between milestones, which are checkpoints that are never deleted"
+    )
+    resume_step: Setting[int | None] = setting(
+        None, count(1, 2**31), doc="Go back to the checkpoint of this step", when_unset="The newest"
+    )
+    wandb_project: Setting[str | None] = setting(None, text, doc="Log to this project of Weights & Biases")
     save_lead_s: Setting[int | None] = setting(
         None,
         count(0, 86_400),

@@ -12,8 +12,8 @@ from nemo_overlap.plan.parsing.values import Parser
 T = TypeVar("T")
 _Record = TypeVar("_Record", bound=type)
 
-# The first five are Megatron's configs, whichever framework holds them. Only NeMo has the last two.
-Part = Literal["model", "parallel", "ddp", "optimizer", "data", "strategy", "trainer"]
+# The first five are Megatron's configs, whichever framework holds them. Only NeMo has the last three.
+Part = Literal["model", "parallel", "ddp", "optimizer", "data", "strategy", "trainer", "scheduler"]
 # mathematics: it bears on what is learned. state: the checkpoint's optimizer state depends on it.
 Kept = Literal["mathematics", "state"]
 REQUIRED: Any = MISSING
