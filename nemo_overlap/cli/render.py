@@ -23,6 +23,7 @@ _SECTIONS = {
     "settings": "Overlap",
     "context": "Context parallelism",
     "companions": "Other settings",
+    "schedule": "Schedule",
     "env": "Environment",
 }
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
