@@ -57,3 +57,8 @@ def suggest(typed: str, valid: Iterable[str]) -> str:
     names = list(valid)
     nearest = get_close_matches(typed[:100], names, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}."
+
+
+def printable(text: str) -> str:
+    """Returns the text with its control characters escaped. Names come from files, and must not steer a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
