@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from nemo_overlap.plan.estimate.checkpoint import host_bytes_per_node
 from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.estimate.checkpoint import checkpoint_bytes
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.resolve import resolve_before_launch
 from nemo_overlap.plugins.slurm_options import Option, SlurmTask
 
 # Allowances, not measurements: the trainer, NCCL's proxy thread and two data loaders; their memory before any save.
@@ -47,14 +49,13 @@ def _keeps_its_task_count(task: SlurmTask) -> Option | None:
     return None if is_the_field and not task.executor.heterogeneous else option
 
 
-def findings_for(task: SlurmTask, job: Job) -> Iterator[Finding]:
+def findings_for(task: SlurmTask, job: Job, request: Request) -> Iterator[Finding]:
     size = size_of(task)
     yield from _rank_findings(task, size)
     if task.launcher != "template" or size.tasks_per_node > 1:
         yield from _gpu_findings(task, size, rehearsal=job.rehearsal)
     yield from _cpu_findings(task, size)
-    # A save copies each rank's share of the checkpoint to the host.
-    yield from _memory_findings(task, size, checkpoint_bytes(job) / size.nodes / 2**30 if job.writes_checkpoints else 0)
+    yield from _memory_findings(task, size, _checkpoint_gib(job, request))
     yield from _segment_findings(task, size, None if job.rehearsal else job.gpu)
 
 
@@ -155,6 +156,12 @@ def _cpu_findings(task: SlurmTask, size: Size) -> Iterator[Finding]:
         message = f"A node's {size.ranks_per_node} rank(s) and their data loaders get {cpus} CPU(s) in all ({asks})."
         way_out = f"{'Remove that, and set' if for_the_step else 'Set'} the executor's exclusive=True, or {wanted}."
         yield warning("few-cpus", f"{message} {way_out}")
+
+
+def _checkpoint_gib(job: Job, request: Request) -> float:
+    if not job.writes_checkpoints:
+        return 0
+    return host_bytes_per_node(job, resolve_before_launch(job, request).layout) / 2**30
 
 
 def _memory_findings(task: SlurmTask, size: Size, saved_gib: float) -> Iterator[Finding]:

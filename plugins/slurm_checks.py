@@ -7,11 +7,11 @@ from lightning.pytorch.callbacks import Callback
 
 from nemo_overlap.graph.pieces import callbacks_of
 from nemo_overlap.node.task import Task
+from nemo_overlap.plan.estimate.checkpoint import save_lead_s
 from nemo_overlap.plan.findings import Finding, error, print_findings, raise_errors
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.plan.resume import save_lead_s
 from nemo_overlap.plugins import allocation, saving, secrets
 from nemo_overlap.plugins.shipping import before_shipping
 from nemo_overlap.plugins.slurm_options import SlurmTask
@@ -23,7 +23,7 @@ def findings_for(slurm: SlurmTask, recipe: Any, job: Job | None, request: Reques
     if job is None:
         yield from allocation.findings_for_script(slurm)
         return
-    yield from allocation.findings_for(slurm, job)
+    yield from allocation.findings_for(slurm, job, request)
     network = slurm.option("network")
     if job.config.use_sharp and not (network and "sharp" in network.value):
         message = "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."

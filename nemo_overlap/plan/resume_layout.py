@@ -1,40 +1,83 @@
 """The layout of a resumed run, which its checkpoint may bind."""
 
+import math
+
 from nemo_overlap.plan.findings import Finding, error, note
 from nemo_overlap.plan.keys import STATE
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resolve import resolve
+
+_AS_BEFORE = "There is a checkpoint, so the run keeps what its record says."
+_UNBIND = (
+    "Resume it once as it was, on GPUs where that layout works, until it has saved: a checkpoint of this release loads "
+    "into any layout (docs/resharding.md has the exceptions). Or start a run under another name with restore_from, "
+    "which keeps only the weights."
+)
 
 
 def resolve_for_checkpoint(job: Job, hardware: Hardware, request: Request, before: Pins, reshardable: bool) -> Plan:
-    """Makes a plan that can load the checkpoint. `before` has the settings with which the run last trained."""
-    # A fully reshardable checkpoint does not depend on the layout or the buckets.
-    bound = not job.config.ckpt_optim_fully_reshardable and job.distributed_optimizer
-    state = before.only(STATE) if bound else Pins()
+    """Makes a plan that can load the checkpoint. `before` has the settings and the GPUs of the run's last attempt."""
+    state = before.only(STATE)
+    if reshardable or not job.distributed_optimizer:  # without it, the state never lies in buckets
+        plan = _best_plan(job, hardware, request, before)
+        return plan.with_findings(*_free_verdict(plan, state))
     plan = resolve(job, hardware, request.with_fallbacks(state))
-    return plan.with_findings(_verdict(plan, state))
+    return plan.with_findings(_bound_verdict(plan, state))
 
 
-def _verdict(plan: Plan, state: Pins) -> Finding:
-    now = plan.pins()
-    changed = [setting for setting in STATE if setting in state and now[setting] != state[setting]]
-    if changed:
-        listed = ", ".join(f"{setting.name}={now[setting]} (it was {state[setting]})" for setting in changed)
-        message = (
-            f"The checkpoint's optimizer state cannot be loaded with {listed}. Go back to those values "
-            "(DP x CP must stay above 1 for overlap), or start a run under another name with restore_from."
-        )
-        return error("cannot-resume", message)
+def _best_plan(job: Job, hardware: Hardware, request: Request, before: Pins) -> Plan:
+    """Keeps the layout, which repeats an unbroken run to the bit, unless there is a reason to choose afresh."""
+    state = before.only(STATE)
+    layout = state.only(settings_of(Layout))
+    if before.get(Job.gpu) not in (None, hardware.gpu.key) or _changes(layout, request.pins):
+        return resolve(job, hardware, request)
+
+    resized = any(before.get(size) not in (None, size.of(job)) for size in (Job.num_nodes, Job.gpus_per_node))
+    if resized:  # whether gradients can overlap depends on the number of replicas
+        state = state.without([OverlapSettings.overlap_grad_reduce])
+    kept = resolve(job, hardware, request.with_fallbacks(state), advise=False)
+    if kept.ok and not resized:
+        return kept
+    fresh = resolve(job, hardware, request)
+    is_better = fresh.ok and _changes(layout, fresh.pins()) and _step_s(fresh) < _step_s(kept)
+    return kept if kept.ok and not is_better else fresh
+
+
+def _step_s(plan: Plan) -> float:
+    return plan.predicted.step.step_s if plan.predicted.step else math.inf
+
+
+def _changes(before: Pins, now: Pins) -> str:
+    changed = [setting for setting in STATE if setting in before and setting in now and now[setting] != before[setting]]
+    return ", ".join(f"{setting.name}={now[setting]} (it was {before[setting]})" for setting in changed)
+
+
+def _free_verdict(plan: Plan, state: Pins) -> list[Finding]:
     if not plan.ok:
-        message = (
-            f"To resume, the run must keep its layout and its global batch of {plan.job.global_batch_size}, and they "
-            f"do not work on {plan.job.gpus} {plan.gpu}. Nothing was changed. Use more nodes, or the GPUs that it had."
+        return []  # its own errors have the way out, since the checkpoint stands in the way of nothing
+    if changes := _changes(state, plan.pins()):
+        message = f"The run goes on with {changes}. Its optimizer state is converted as it loads."
+        return [note("resharded", message)]
+    return [note("resumed", _AS_BEFORE)]
+
+
+def _bound_verdict(plan: Plan, state: Pins) -> Finding:
+    if changes := _changes(state, plan.pins()):
+        problem = (
+            f"The checkpoint's optimizer state cannot be loaded with {changes}; for overlap, DP x CP must be above 1."
         )
-        return error("cannot-resume", message)
-    return note("resumed", "There is a checkpoint, so the run keeps what its record says.")
-
-
+    elif not plan.ok:
+        problem = (
+            f"With this checkpoint the run must keep its layout and its global batch of {plan.job.global_batch_size}, "
+            f"and they do not work on {plan.job.gpus} {plan.gpu}."
+        )
+    else:
+        return note("resumed", _AS_BEFORE)
+    return error("cannot-resume", f"{problem} Nothing was changed. {_UNBIND}")

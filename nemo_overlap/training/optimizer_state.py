@@ -1,10 +1,11 @@
-"""A repair to how Megatron loads an optimizer's state. It touches only the optimizer of the model being trained."""
+"""Changes to how Megatron saves and loads an optimizer's state. They touch only the optimizer of this model."""
 
 from functools import partial
 from typing import Any
 
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.training.access import get
+from nemo_overlap.training.resharding import make_reshardable
 
 _LOAD = "_set_main_param_and_optimizer_states"
 
@@ -12,6 +13,9 @@ _LOAD = "_set_main_param_and_optimizer_states"
 def prepare(trainer: Any, plan: Plan) -> None:
     for optimizer in trainer.optimizers:
         ignore_padding_flags(optimizer)
+        megatrons = get(optimizer, "mcore_optimizer")
+        if get(megatrons, "chained_optimizers") and not (plan.layout.fsdp or plan.job.adapters):
+            make_reshardable(megatrons, trainer)
 
 
 def ignore_padding_flags(optimizer: Any) -> None:

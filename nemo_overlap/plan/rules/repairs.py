@@ -13,6 +13,7 @@ from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
 
 def decide_repairs(job: Job, layout: Layout, decisions: Decisions) -> None:
     """Turns those settings off. Without our callback to do so, each is an error."""
+    decisions.findings += _beyond_repair(job)
     if not decisions.request.corrects:
         for setting, obstacle in _crashes(job, layout):
             decisions.refuse(setting, obstacle)
@@ -22,6 +23,18 @@ def decide_repairs(job: Job, layout: Layout, decisions: Decisions) -> None:
         decisions.decide(setting, False, obstacle.why, "derived")
         if setting.of(job.config):  # else it is only the library's default
             decisions.fall_back(obstacle.code, f"{setting.name}=True is turned off. {obstacle.why}")
+
+
+def _beyond_repair(job: Job) -> Iterator[Finding]:
+    config = job.config
+    has_remainders = config.use_precision_aware_optimizer and job.precision == "bf16"
+    if config.ckpt_optim_fully_reshardable and has_remainders and job.writes_checkpoints:
+        yield warning(
+            "precision-aware-resume",
+            "With ckpt_optim_fully_reshardable=True, Megatron saves the precision-aware optimizer's state in a form "
+            "that it cannot load, so this run could not resume. Remove that setting: with our callback, the default "
+            "format loads into any layout too.",
+        )
 
 
 def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
