@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from nemo_overlap import __version__, versions
-from nemo_overlap.node import binding, task_findings
+from nemo_overlap.node import binding, checkpoints, lock, task_findings
 from nemo_overlap.node.agreement import Vote
-from nemo_overlap.node.checkpoints import whole_checkpoints
+from nemo_overlap.node.going_back import GoBack, to_resume_from
 from nemo_overlap.node.handoff import JOB_VARIABLE, NODE_VARIABLE, Node, Submission
 from nemo_overlap.node.network import site_network
 from nemo_overlap.node.probe import Probe, node_name, probe
@@ -39,8 +39,11 @@ def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) 
     inherited = {name: os.environ[name] for name in MANAGED if name in os.environ and name not in task.request.env}
     job = task.job
     resume_state = None
-    if job and job.saves and job.run_dir and (checkpoints := whole_checkpoints(job.run_dir)):
-        resume_state = read_resume_state(job.run_dir, checkpoints[-1].path)
+    if job and job.saves and job.run_dir:
+        step = task.request.pins[RunOptions.resume_step]
+        going_back = GoBack(step, task.digest) if step else None
+        if checkpoint := to_resume_from(Path(job.run_dir, checkpoints.FOLDER), going_back):
+            resume_state = read_resume_state(job.run_dir, checkpoint.path)
     if job and job.rehearsal:
         probed = None
     elif probed is None:
@@ -63,11 +66,14 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
     """
     _forget_outer_boot()
     _check_libraries(task)
+    # The trainer takes the lock, and this only spares a second job the wait. A command under `exec` may not train.
+    if task.submitted and task.job and task.job.recipe and task.job.saves and task.job.run_dir:
+        lock.require_free(task.job.run_dir)
     node = inspect_node(task, probed=probed)
     first = all(os.environ.get(rank, "0") == "0" for rank in ("SLURM_PROCID", "RANK"))
     if plan := node.booted_plan():
         if roster and roster.join(Vote.of(plan)):
-            roster.call_the_roll(plan.job.startup_timeout_s, say)
+            roster.call_the_roll(plan.job.startup_timeout_s, say, plan.job.run_dir)
         env, findings, title = plan.env, (*plan.findings, *task_findings.on_slurm(plan.job)), plan.title
     else:
         decisions = script_environment(task.request, node.hardware)

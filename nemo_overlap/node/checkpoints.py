@@ -1,7 +1,19 @@
-"""The checkpoints in a run's folder."""
+"""The checkpoints in a run's folder, found without torch. docs/checkpoints.md describes their names."""
 
+import contextlib
+import pickletools
+import re
+import zipfile
+import zlib
 from pathlib import Path
 from typing import NamedTuple
+
+FOLDER = "checkpoints"
+LAST = "-last"  # NeMo's ending for the checkpoint to resume from
+UNFINISHED = "-unfinished"  # NeMo's marker, beside a checkpoint that is being written or deleted
+_STEP_IN_NAME = re.compile(r"(?<![a-z_])step=([0-9]+)")
+_OWN_NAME = re.compile(r"step=[0-9]+(-v[0-9]+)?")
+_PICKLE_BOOKKEEPING = ("BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME")
 
 
 class Checkpoint(NamedTuple):
@@ -10,6 +22,60 @@ class Checkpoint(NamedTuple):
 
 
 def whole_checkpoints(run_dir: str | Path) -> list[Checkpoint]:
-    """Lists those that a run can resume from, oldest first."""
-    lasts = Path(run_dir, "checkpoints").glob("*last")
-    return [Checkpoint(0, path) for path in lasts if not path.with_name(f"{path.name}-unfinished").exists()]
+    """Lists those that a run can resume from, oldest first, and one for each step."""
+    return one_for_each_step(checkpoints_in(Path(run_dir, FOLDER)))
+
+
+def one_for_each_step(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    return list({checkpoint.step: checkpoint for checkpoint in checkpoints}.values())
+
+
+def checkpoints_in(folder: Path) -> list[Checkpoint]:
+    """Lists every whole checkpoint, oldest first. Of those with one step, the best to resume from comes last."""
+    named = [path for path in folder.glob("*") if _STEP_IN_NAME.search(path.name) or path.name.endswith("last")]
+    whole = [path for path in named if path.is_dir() and not path.name.endswith("-EMA") and _is_whole(path)]
+    found = [Checkpoint(step, path) for path in whole if (step := step_of(path)) is not None]
+    return sorted(found, key=_order)
+
+
+def marker(checkpoint: Path, ending: str) -> Path:
+    return checkpoint.with_name(checkpoint.name + ending)
+
+
+def folder_of(resumed_from: str | Path) -> Path:
+    """Returns the checkpoint's own folder, given that or its `weights`, as `trainer.ckpt_path` has."""
+    path = Path(resumed_from)
+    return path.parent if path.name == "weights" else path
+
+
+def step_of(checkpoint: Path) -> int | None:
+    """Returns how many steps a checkpoint had trained. The step in one of NeMo's own names is usually one less."""
+    for state in (checkpoint / "weights/common.pt", checkpoint / "common.pt"):
+        with contextlib.suppress(OSError, ValueError, zipfile.BadZipFile, zlib.error):
+            if (step := _saved_step(state)) is not None:
+                return step
+    if not (named := _STEP_IN_NAME.search(checkpoint.name)):
+        return None
+    return int(named[1]) + (0 if _OWN_NAME.fullmatch(checkpoint.name) else 1)
+
+
+def _saved_step(state: Path) -> int | None:
+    """Finds Lightning's `global_step` in a file of torch's. The pickle inside is only scanned, and never run."""
+    with zipfile.ZipFile(state) as archive:
+        for name in (name for name in archive.namelist() if name.endswith("/data.pkl")):
+            with archive.open(name) as pickled:
+                values = (
+                    value for code, value, _ in pickletools.genops(pickled) if code.name not in _PICKLE_BOOKKEEPING
+                )
+                if "global_step" in values and isinstance(step := next(values, None), int):
+                    return step
+    return None
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    return not any(marker(path, UNFINISHED).exists() for path in {checkpoint, checkpoint.resolve()})
+
+
+def _order(checkpoint: Checkpoint) -> tuple[int, bool, bool, bool, str]:
+    step, path = checkpoint
+    return step, not path.is_symlink(), bool(_OWN_NAME.fullmatch(path.name)), path.name.endswith(LAST), path.name

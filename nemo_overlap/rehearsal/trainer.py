@@ -20,6 +20,7 @@ from nemo import lightning as nl
 from nemo.utils import logging
 
 from nemo_overlap.rehearsal import stand_in
+from nemo_overlap.training import folder_lock
 
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
@@ -36,8 +37,11 @@ class RehearsalTrainer(nl.Trainer):
         if self.strategy.cluster_environment.creates_processes_externally:
             train()
             return
-        with tempfile.TemporaryDirectory() as folder:
-            _run_forked([partial(self._become_rank, rank, Path(folder), train) for rank in range(self.num_devices)])
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                _run_forked([partial(self._become_rank, rank, Path(folder), train) for rank in range(self.num_devices)])
+        finally:
+            folder_lock.release(self)  # this process took it, before there were ranks
 
     def _become_rank(self, rank: int, folder: Path, train: Callable[[], None]) -> None:
         _end_with_parent()
