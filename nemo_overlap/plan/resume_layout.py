@@ -70,9 +70,7 @@ def _free_verdict(plan: Plan, state: Pins) -> list[Finding]:
 
 def _bound_verdict(plan: Plan, state: Pins) -> Finding:
     if changes := _changes(state, plan.pins()):
-        problem = (
-            f"The checkpoint's optimizer state cannot be loaded with {changes}; for overlap, DP x CP must be above 1."
-        )
+        problem = f"The checkpoint's optimizer state cannot be loaded with {changes}."
     elif not plan.ok:
         problem = (
             f"With this checkpoint the run must keep its layout and its global batch of {plan.job.global_batch_size}, "

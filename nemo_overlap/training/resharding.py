@@ -30,9 +30,10 @@ def make_reshardable(chain: Any, trainer: Any) -> None:
 
 
 def _sharded_state_dict(
-    megatrons: Any, chain: Any, trainer: Any, model_state: Any, is_loading: bool = False, **others: Any
+    megatrons: Any, chain: Any, trainer: Any, model_state: Any, is_loading: bool = False, **kwargs: Any
 ) -> Any:
-    state, optimizers = megatrons(model_state, is_loading, **others), chain.chained_optimizers
+    """NeMo looks for the name `kwargs` in this signature. Without it, it would not say which format it wants."""
+    state, optimizers = megatrons(model_state, is_loading, **kwargs), chain.chained_optimizers
     states = [state] if len(optimizers) == 1 else list(state.values())
     pieces = pieces_by_parameter(model_state)
     index = build_index(optimizers, states, pieces)

@@ -10,7 +10,7 @@ from nemo_overlap.training.boxes import Box
 
 @pytest.mark.parametrize("shape", [(5,), (3, 4), (1, 3, 4), (2, 3, 2), (3, 1)])
 def test_every_stretch_of_a_box_is_tiled_in_order_by_few_boxes(shape):
-    whole = Box((0,) * len(shape), (6,) * len(shape))
+    whole = Box((0,) * len(shape), (8,) * len(shape))
     tensor, box = torch.arange(whole.size).view(whole.shape), Box((2,) * len(shape), shape)
     flat = tensor[box.within(whole)].flatten().tolist()
     for start, stop in combinations(range(-1, box.size + 2), 2):
