@@ -1,6 +1,7 @@
 """Asks the driver, through NVML, which GPUs this node has. That creates no CUDA context and reads no CUDA variable."""
 
 import os
+import re
 import reprlib
 import sys
 import threading
@@ -10,14 +11,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nemo_overlap.node import gpu_queries
-from nemo_overlap.plan.findings import Finding, JobError, error, note, warning
-from nemo_overlap.plan.parsing.values import count, expand_spans, positive, spans, text, word
+from nemo_overlap.plan.findings import Finding, JobError, error, note, printable, warning
+from nemo_overlap.plan.parsing.values import count, expand_spans, positive, repeated_words, spans, text, word
 from nemo_overlap.plan.records.hardware import Gpu, identify
 from nemo_overlap.plan.records.job import Job
 
 TIMEOUT_S = 60.0
 INFINIBAND = Path("/sys/class/infiniband")
 _GET_BINDINGS = "Install the bindings there: pip install --upgrade nvidia-ml-py"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")  # for a terminal
 _T = TypeVar("_T")
 
 
@@ -49,6 +52,8 @@ class Probe:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Probe":
+        if repeated := repeated_words(stored):
+            raise JobError(error("bad-file", f"In the hardware file, {repeated[0]!r} is given twice. Keep one."))
         values = {word(name): value for name, value in stored.items()}
         name = "format"
 
@@ -62,12 +67,12 @@ class Probe:
                 raise ValueError("is from a newer nemo-overlap; upgrade this one")
             values = {"fabric": None, "nics": {}, "nearest": (), "nvlink_domain": None} | values
             return cls(
-                read("name", text).strip(),
+                read("name", _label),
                 read("capability", _capability),
                 read("memory_mib", count(1024, 2**30)),
                 read("count", count(1, 1024)),
-                read("fabric", lambda fabric: fabric and text(fabric)),
-                read("nics", lambda nics: {str(nic): positive(rate) for nic, rate in dict(nics or {}).items()}),
+                read("fabric", lambda fabric: fabric and _label(fabric)),
+                read("nics", lambda nics: {_label(nic): positive(rate) for nic, rate in dict(nics or {}).items()}),
                 read("nearest", _read_nearest),
                 read("nvlink_domain", lambda size: None if size in (None, "") else count(1, 1024)(size)),
             )
@@ -75,6 +80,12 @@ class Probe:
             cause = "is missing" if isinstance(problem, KeyError) else f"({reprlib.repr(values[name])}) {problem}"
             message = f"In the hardware file, {name} {cause}. `nemo-overlap probe --json` on a node writes a good one."
             raise JobError(error("bad-file", message)) from None
+
+
+def _label(value: Any) -> str:
+    """Parses a name that will be shown. One that was copied from a terminal loses its colours."""
+    plain = " ".join(_COLOUR.sub("", text(value)).split())
+    return _UNSAFE.sub(lambda letter: printable(letter[0]), text(plain))
 
 
 def _capability(value: Any) -> tuple[int, int]:

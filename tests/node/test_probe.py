@@ -9,6 +9,7 @@ import pytest
 from nemo_overlap.node import probe
 from nemo_overlap.node.probe import Nearest, Probe, contradictions
 from nemo_overlap.plan.findings import JobError
+from nemo_overlap.plan.parsing.files import read_mapping
 from tests.support.commands import command
 from tests.support.plans import plan_of
 
@@ -191,6 +192,27 @@ def test_a_probe_file_of_format_1_opens():
         ({"nearest": [0, 1]}, "nearest .* a list with the cpus"),
         ({"nearest": [{"cpus": [-1]}]}, "nearest .* must be a whole number"),
         ({"nvlink_domain": 0}, "nvlink_domain"),
+        ({"Count": 4}, "'count' is given twice"),
     ]:
         with pytest.raises(JobError, match=said):
             Probe.from_dict(stored | damage)
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("\x1b[32mNVIDIA B200\x1b[0m", "NVIDIA B200"),
+        ("B200\x1b]0;title\x07\x9b2J", r"B200\x1b]0;title\x07\x9b2J"),
+        ("Card \U0001f468\u200d\U0001f3a8", "Card \U0001f468\u200d\U0001f3a8"),
+        ("Card \ud83d", "Card \ufffd"),
+    ],
+    ids=["colours", "other controls", "an emoji", "half an emoji"],
+)
+def test_the_names_in_a_probe_file_are_safe_to_show(tmp_path, written, read):
+    stored = Probe(written, (10, 0), 183359, 8, fabric=written, nics={written: 400}).to_dict()
+    (file := tmp_path / "probe.json").write_text(json.dumps(stored))
+    node = Probe.from_dict(read_mapping(file, "a hardware file"))
+    assert (node.name, node.fabric, *node.nics) == (read, read, read)
+    done = command("nemo-overlap", "explain", "llama3_8b_perf", "--hardware", file)
+    assert done.returncode == 0, done.stderr
+    assert "\x1b" not in done.stdout + done.stderr

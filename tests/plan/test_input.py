@@ -52,6 +52,8 @@ def test_spellings(key, typed, value):
         ({"tp_comm_overlap_cfg": {"proj_fprop": {"method": "bulk"}}}, "cannot use the method 'bulk'"),
         ({"tp_comm_overlap_cfg": {"qkv_dgrad": {"num_sms": 4}}}, "Did you mean num_sm?"),
         ({"tp_comm_overlap_cfg": {"qkv_dgrad": {"num_sm": 64}}}, "from 1 to 32"),
+        ({"tp_comm_overlap_cfg": {"qkv_dgrad": {"num_sm": 4, "NUM_SM": 8}}}, "qkv_dgrad.num_sm is given twice"),
+        ({"tp_comm_overlap_cfg": {"qkv_dgrad": None, "QKV_dgrad": {}}}, "qkv_dgrad is listed twice"),
         ({"tp_comm_overlap_cfg": 3}, "a dict of layers"),
     ],
 )
@@ -76,6 +78,9 @@ def test_all_mistakes_come_at_once():
         f"# tuned\n---\n{TABLE.upper()}fc1_wgrad:  # none\n".encode(),
         b'// tuned\n{\n\t"proj_fprop": {"method": "ring_exchange", "set_sm_margin": true},\n'
         b'\t"qkv_dgrad": {"num_sm": "4"}\n}',
+        b'//tables/h100.json\n{"proj_fprop": {"method": "ring_exchange", "set_sm_margin": 1},\n'
+        b'"qkv_dgrad": {"num_sm": 4}}',
+        f"//tuned\n// by: hand\n{TABLE}".encode(),
     ],
 )
 def test_files_however_they_were_saved(tmp_path, content):
@@ -93,6 +98,15 @@ def test_files_however_they_were_saved(tmp_path, content):
         (b"\xe9\xff", "UTF-8"),
         (b"#" * (10 * 1024**2 + 1), "10 MB"),
         (b"qkv_dgrad: {num_sm: 2}\nqkv_dgrad: {num_sm: 4}", "twice"),
+        (b"a: !!timestamp foo", "does not fit the tag"),
+        (b"a: !!bool foo", "does not fit the tag"),
+        (b"a: !!int ''", "does not fit the tag"),
+        (
+            b"qkv_dgrad:\n  num_sm: ${oc.env:NO_SUCH_VARIABLE}",
+            "qkv_dgrad.num_sm cannot be worked out.*NO_SUCH_VARIABLE",
+        ),
+        (b"qkv_dgrad:\n  num_sm: ${oc.env", "cannot be worked out"),
+        (b"qkv_dgrad: &a {num_sm: *a}", "contains itself"),
     ],
     ids=lambda value: None if isinstance(value, str) else "file",
 )
@@ -105,3 +119,13 @@ def test_bad_files(tmp_path, content, said):
 
 def test_an_entry_is_completed_for_its_own_method():
     assert read_table({"proj_fprop": {"method": "ring_exchange"}})["proj_fprop"]["num_sm"] == 1
+
+
+def test_a_table_may_take_values_from_the_environment_and_from_itself(tmp_path, monkeypatch):
+    (table := tmp_path / "table.yaml").write_text(
+        "proj_fprop:\n  num_sm: ${oc.decode:${oc.env:PROJ_SM,24}}\nfc2_fprop:\n  num_sm: ${proj_fprop.num_sm}\n"
+    )
+    monkeypatch.delenv("PROJ_SM", raising=False)
+    assert [fields["num_sm"] for fields in read_table(table).values()] == [24, 24]
+    monkeypatch.setenv("PROJ_SM", "8")
+    assert [fields["num_sm"] for fields in read_table(table).values()] == [8, 8]

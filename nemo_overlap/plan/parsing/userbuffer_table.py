@@ -10,8 +10,8 @@ from os import PathLike
 from typing import Any
 
 from nemo_overlap.plan.findings import error, raise_errors, suggest
-from nemo_overlap.plan.parsing.files import read_mapping
-from nemo_overlap.plan.parsing.values import Parser, boolean, count, word
+from nemo_overlap.plan.parsing.files import read_mapping, unreadable
+from nemo_overlap.plan.parsing.values import Parser, boolean, count, repeated_words, word
 
 Table = dict[str, dict[str, Any]]
 
@@ -50,24 +50,37 @@ def entry(method: str, **fields: Any) -> dict[str, Any]:
 def read_table(source: Any) -> Table:
     """Reads a table from a dict, one of NeMo's preset objects, or the path of a file in Megatron-LM's YAML form."""
     if isinstance(source, str | PathLike):
-        source = read_mapping(str(source).strip(), "a userbuffer table")
+        source = _read_file(str(source).strip())
     layers = _as_mapping(source)
     if layers is None:
         raise ValueError("must be a dict of layers, one of NeMo's presets, or the path of a YAML file")
     table: Table = {}
-    problems: list[str] = []
+    problems = [f"{layer} is listed twice. Keep one." for layer in repeated_words(layers) if layer in METHODS]
     for raw_layer, raw_fields in layers.items():
         layer, fields = word(raw_layer), _as_mapping(raw_fields)
         if layer not in METHODS:
             problems.append(f"{raw_layer!r} is not a layer. {suggest(layer, METHODS)}")
-        elif layer in table:
-            problems.append(f"{layer} is listed twice. Keep one.")
         elif fields is not None:
             table[layer] = _read_entry(layer, fields, problems)
         elif raw_fields is not None:
             problems.append(f"{layer} must be a mapping of fields, such as {{method: {METHODS[layer][0]}}}.")
     raise_errors(error("bad-table", f"Userbuffer table: {problem}") for problem in problems)
     return table
+
+
+def _read_file(path: str) -> Any:
+    """Fills in `${...}` too: NeMo's users keep these tables among their Hydra configs."""
+    from omegaconf import OmegaConf  # boot reads no files, and should not pay for this import
+    from omegaconf.errors import OmegaConfBaseException
+
+    what = "a userbuffer table"
+    try:
+        return OmegaConf.to_container(OmegaConf.create(read_mapping(path, what)), resolve=True)
+    except OmegaConfBaseException as problem:
+        cause = f"{problem.full_key} cannot be worked out: {str(problem).splitlines()[0]:.300}. Write its value out."
+        raise unreadable(path, what, cause) from None
+    except RecursionError:
+        raise unreadable(path, what, "an entry contains itself. Write its fields out.") from None
 
 
 def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
@@ -77,6 +90,7 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _read_entry(layer: str, fields: Mapping[Any, Any], problems: list[str]) -> dict[str, Any]:
+    problems += [f"{layer}.{name} is given twice. Keep one." for name in repeated_words(fields) if name in _FIELDS]
     clean: dict[str, Any] = {}
     for raw_name, value in fields.items():
         name = word(raw_name)

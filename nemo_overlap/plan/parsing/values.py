@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -19,6 +20,11 @@ def word(value: Any) -> str:
     if isinstance(value, list | tuple | dict):
         raise ValueError("must be a single value")
     return str(value).strip().strip("'\"").strip().lower()
+
+
+def repeated_words(names: Iterable[Any]) -> list[str]:
+    """Returns the names that are given more than once, however they are spelt."""
+    return [name for name, times in Counter(map(word, names)).items() if times > 1]
 
 
 def boolean(value: Any) -> bool:
