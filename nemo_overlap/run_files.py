@@ -6,6 +6,8 @@ from pathlib import Path
 
 RECORD_FILE = "overlap_run.json"
 OUTCOME_FILE = "overlap_outcome.json"
+STATUS_FOLDER = "status"  # NeMo moves the files of a run's folder aside at each start, but no folder
+DUMPS_FOLDER = "flight_recorder"
 
 
 def write_atomically(path: Path, content: str) -> None:

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
+from nemo_overlap.node.attempts import BATCH_LOG_VARIABLE, LAUNCH_VARIABLE, LOG_VARIABLE
 from nemo_overlap.plan.findings import Finding, warning
+from nemo_overlap.plugins.shipping import CLOSING, FOLDER
 from nemo_overlap.plugins.variables import RESUME_TRACING, as_text
+from nemo_overlap.status.launcher_log import START_MARK
 from nemo_overlap.training.requeue import DEADLINE_VARIABLE, MARKER_VARIABLE
 
 _BEGIN, _END = "# nemo-overlap: begin", "# nemo-overlap: end"
 _SLIDER = 'srun --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sudo nvidia-smi boost-slider --vboost {}'
 _MARKERS = "requeue-${SLURM_JOB_ID}-"  # and the number of the attempt
+_CLOSING_S = 120  # all nodes wait for it, and a container may be slow to start
 
 # squeue prints a line for each part of a heterogeneous job, and for each task of an array. A busy controller times out.
 _ASK_SQUEUE = """\
@@ -47,8 +51,35 @@ nemo_overlap_requeue() {
     esac
 }"""
 
+# The status needs the job's Python and the job's paths, so it is one more step with the options of the job's own. It
+# cannot wait for our trap: after a failure NeMo-Run requeues the job first, and no step starts after that.
+_CLOSE_EACH_STEP = f"""\
+srun() {{
+    local - options=() closing=() log=/dev/null started status
+    set +x
+    while [ $# -gt 0 ] && [ -z "$closing" ]; do
+        case "$1 $2 $3" in
+            "python "*"/{FOLDER} "*) closing=(python "$2/{CLOSING}") ;;
+            "python -m nemo_overlap.node.boot") closing=(python -m nemo_overlap.status.closing) ;;
+            "--output "*) log=$2 ;&
+            *) options+=("$1"); shift ;;
+        esac
+    done
+    if [ -z "$closing" ]; then command srun "${{options[@]}}"; return; fi
+    local -x {LAUNCH_VARIABLE}=$SLURM_JOB_ID.${{SLURM_RESTART_COUNT:-0}}.$BASHPID
+    local -x {LOG_VARIABLE}=${{log//%j/$SLURM_JOB_ID}} {BATCH_LOG_VARIABLE}=$(readlink /proc/self/fd/2)
+    started=$(date +%s)
+    echo "{START_MARK}${LAUNCH_VARIABLE}" >&2
+    command srun "${{options[@]}}" "$@"
+    status=$?
+    timeout {_CLOSING_S} srun "${{options[@]}}" --nodes=1 --ntasks=1 --ntasks-per-node=1 --overlap --open-mode=append \\
+        "${{closing[@]}}" "$started" "$status" "$@" ||
+        echo "nemo-overlap: the log has no summary. Run nemo-overlap status on the run's folder."
+    return $status
+}}"""
 
-def add_lines(executor: Any, vboost: bool, requeue: bool) -> None:
+
+def add_lines(executor: Any, vboost: bool, requeue: bool, closing: bool) -> None:
     """Adds our lines. NeMo-Run has a place only before the job, so what must follow it goes into a trap."""
     before, after = [], []
     if vboost:
@@ -63,6 +94,8 @@ def add_lines(executor: Any, vboost: bool, requeue: bool) -> None:
             "export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}  # time to save on SIGTERM",
         ]
         after.append(f'nemo_overlap_requeue "$status" {as_text(_job_folder(executor))}/"{_MARKERS}"')
+    if closing:
+        before.append(_CLOSE_EACH_STEP)
     if after:
         at_exit = ["nemo_overlap_at_exit() {", "local status=$?", "set +e", *after, "}"]
         before = [*at_exit, "trap nemo_overlap_at_exit EXIT", *before]

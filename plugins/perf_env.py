@@ -165,7 +165,8 @@ class PerfEnvPlugin(run.Plugin):
         if isinstance(executor, run.SlurmExecutor):
             executors.install_on_slurm(executor, encoded, escaped, script_env)
             requeue = any(task.job and task.job.saves for task in tasks)
-            batch_script.add_lines(executor, vboost=self.enable_vboost, requeue=requeue)
+            closing = all(task.job and task.job.recipe for task in tasks)
+            batch_script.add_lines(executor, vboost=self.enable_vboost, requeue=requeue, closing=closing)
         elif isinstance(executor, run.LocalExecutor):
             executors.install_locally(executor, encoded, escaped)
         else:

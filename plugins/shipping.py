@@ -23,6 +23,14 @@ here = os.path.dirname(os.path.abspath(__file__))
 sys.path.append(os.path.join(here, "bindings"))  # last, so that the node's own come first
 main(here)
 """
+CLOSING = "closing.py"  # in that folder; the batch script runs it once the ranks are gone
+_CLOSING = """\
+import sys
+
+from nemo_overlap.status.closing import main
+
+main(sys.argv[1:])
+"""
 
 
 # By experiment, because NeMo-Run calls only the first packager of the jobs that share a name.
@@ -54,6 +62,7 @@ class WithBootStage(run.Packager):
         (target / "bindings").mkdir(exist_ok=True)
         shutil.copy2(str(metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")), target / "bindings")
         (target / "__main__.py").write_text(_MAIN)
+        (target / CLOSING).write_text(_CLOSING)
         if isinstance(self.inner, run.GitArchivePackager):  # NeMo-Run does this for a packager of that type only
             top = subprocess.run(["git", "rev-parse", "--show-toplevel"], check=True, stdout=subprocess.PIPE, text=True)
             path = Path(top.stdout.rstrip("\n"))

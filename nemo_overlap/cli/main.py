@@ -1,6 +1,6 @@
 """Parses the command line.
 
-Exit status: 0 when the job can run, 1 when it cannot, 2 for a wrong call, 3 when a preflight cannot tell.
+Exit status: 0 when the job can run, 1 when it cannot or has failed, 2 for a wrong call, 3 when a preflight cannot tell.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_overlap import __version__
-from nemo_overlap.cli import commands, report
+from nemo_overlap.cli import commands, report, status
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import KEYS, TOPICS, key_lines
 from nemo_overlap.plan.records.hardware import GPUS
@@ -89,6 +89,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("exec", commands.exec_command, "llama3_70b_perf num_nodes=8 -- torchrun --nnodes 8 train.py")
     add("index", commands.index_data, "llama3_70b_perf data_path=/data/web tokenizer=/models/llama3 dir=/runs")
     report.add_arguments(add("report", report.report, "/runs/llama3_70b_perf --html report.html"))
+    status.add_arguments(add("status", status.status, "/runs/llama3_70b_perf"))
     return parser, dict(subparsers.choices)
 
 
@@ -104,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = chosen.parse_intermixed_args(words[1:]) if chosen else parser.parse_args(words)
     arguments.command = command
     try:
-        status: int = arguments.run(arguments)
+        exit_status: int = arguments.run(arguments)
         sys.stdout.flush()
     except JobError as problem:
         print(problem, file=sys.stderr)
@@ -114,4 +115,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return status
+    return exit_status

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_overlap.plan.findings import JobError, error
+from nemo_overlap.plan.findings import JobError, error, printable
 from nemo_overlap.plan.parsing.values import positive
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def _print(found: "Report") -> None:
     from rich.text import Text
 
     from nemo_overlap.cli.render import console, print_findings, print_table
-    from nemo_overlap.report.tables import headline, printable, tables
+    from nemo_overlap.report.tables import headline, tables
 
     out = console()
     for table in tables(found):

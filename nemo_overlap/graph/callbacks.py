@@ -13,6 +13,7 @@ from nemo_overlap.training.garbage import CollectTogether
 from nemo_overlap.training.profiling import Profile
 from nemo_overlap.training.recipe_note import RecipeNote
 from nemo_overlap.training.requeue import SaveBeforeStop
+from nemo_overlap.training.run_status import RunStatus
 from nemo_overlap.training.seeding import Seeded
 from nemo_overlap.training.starting_point import StartingPoint
 from nemo_overlap.training.throughput import Throughput
@@ -35,4 +36,5 @@ def callbacks_for(job: Job, keys: Pins) -> list[Any]:
         callbacks.append(run.Config(StartingPoint, path=options.restore_from))
     if job.saves:
         callbacks.append(run.Config(SaveBeforeStop, lead_s=options.save_lead_s or 0))  # else the plan sets it
-    return callbacks
+    # Last, so that a job which another callback refuses leaves no attempt behind.
+    return [*callbacks, run.Config(RunStatus)]

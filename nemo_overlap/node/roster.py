@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nemo_overlap.node.agreement import Vote, require_agreement
+from nemo_overlap.node.attempts import LateNodes
 from nemo_overlap.node.hosts import expected_nodes, name_some
 from nemo_overlap.plan.findings import JobError, error, warning
 
@@ -42,24 +43,30 @@ class Roster:
         time.sleep(3 * _WAIT_FOR_THE_REST_S)  # the first task to exit ends the job, and with it the full report
         raise JobError(error("plans-differ", f"Its plan, for {vote.gpu}, is not that of {first.node}."))
 
-    def call_the_roll(self, timeout_s: int, say: Callable[[str], None]) -> None:
+    def call_the_roll(self, timeout_s: int, say: Callable[[str], None], run_dir: str | None = None) -> None:
         """Names the nodes that are late, from a process of its own, until all are there or the job has ended.
 
-        It ends nothing, because a node that could not write its entry may well be training.
+        It ends nothing, because a node that could not write its entry may well be training. With a
+        `run_dir`, `nemo-overlap status` names them too.
         """
         missing, task = expected_nodes(), os.getpid()
         if len(missing) < 2 or os.fork():
             return
         try:
-            started, next_call_s = time.monotonic(), min(_FIRST_ROLL_CALL_S, timeout_s / 2)
+            started, first_call_s = time.time(), min(_FIRST_ROLL_CALL_S, timeout_s / 2)
+            next_call_s = first_call_s
             while os.getppid() == task and next_call_s < timeout_s and self._drop_arrivals(missing):
-                if time.monotonic() - started >= next_call_s:
+                if time.time() - started >= next_call_s:
                     missing = [node for node in missing if not self._read(f"nodes/{node}")]
                     message = f"After {next_call_s:.0f} s, the job has not started on {name_some(missing)}."
                     if missing:
                         say(str(warning("node-missing", f"{message} If it never does, set the executor's exclude.")))
+                    if missing and run_dir:
+                        LateNodes(missing, [], started, started + timeout_s).write(run_dir)
                     next_call_s *= 2
                 time.sleep(_POLL_S)
+            if run_dir and next_call_s > first_call_s and not self._drop_arrivals(missing):
+                LateNodes.remove(run_dir)
         finally:
             os._exit(0)
 

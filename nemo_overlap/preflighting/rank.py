@@ -48,7 +48,7 @@ def run_rank(job: Submitted, rank: int, steps: bool, folder: Path, finish: Calla
         os.chdir(tempfile.mkdtemp(dir=folder))
         changes.edit_recipe(graph, job.plan)
         changes.write_no_tensors()
-        ranks._rendezvous = lambda timeout_s: None  # type: ignore[assignment]  # there is no other rank to meet
+        ranks.rendezvous = lambda timeout_s: None  # type: ignore[assignment]  # there is no other rank to meet
         gc.freeze = gc.unfreeze = lambda: None  # after each graph, Megatron would thaw and scan all the libraries
         train = fdl.build(graph)
         train.keywords["trainer"].callbacks.insert(0, observer)

@@ -10,15 +10,15 @@ import msgspec
 
 from nemo_overlap.plan.findings import Finding, JobError, error, warning
 from nemo_overlap.report.activity import activity_of
-from nemo_overlap.report.advice import advise
+from nemo_overlap.report.advice import advise, failure_in
 from nemo_overlap.report.breakdown import Breakdown, break_down, slowest
 from nemo_overlap.report.runs import Run, read_run
 from nemo_overlap.report.timeline import Timeline, timeline_of
 from nemo_overlap.report.trace_file import TraceFile
-from nemo_overlap.run_files import OUTCOME_FILE, RECORD_FILE
+from nemo_overlap.run_files import DUMPS_FOLDER, OUTCOME_FILE, RECORD_FILE, STATUS_FOLDER
 
 _RUN_FILES = (RECORD_FILE, OUTCOME_FILE)
-_NO_TRACES_IN = ("checkpoints", "wandb")  # NeMo's, and full of other JSON
+_NO_TRACES_IN = ("checkpoints", "wandb", STATUS_FOLDER, DUMPS_FOLDER)  # they hold other JSON
 
 
 @dataclass
@@ -89,7 +89,8 @@ def _find_files(paths: Iterable[str | Path], findings: list[Finding]) -> list[Pa
         found = _json_files_under(path, findings) if is_folder else [path]
         if not found:
             message = f"{str(path)!r} holds no .json or .json.gz file. Name a run's folder, or its traces."
-            findings.append(error("nothing-to-report", message))
+            failure = failure_in(path)
+            findings.append(error("nothing-to-report", failure.message if failure else message))
         for file in found:
             files.setdefault(os.path.realpath(file), file)
     return list(files.values())

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 import jinja2
 
+from nemo_overlap.plan.findings import printable
 from nemo_overlap.report import tables
 from nemo_overlap.report.collect import Report
 
@@ -15,7 +16,7 @@ def render(report: Report) -> str:
         files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8") for kind in ("js", "css", "html")
     )
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["printable"] = tables.printable
+    environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string(template).render(
         headline=tables.headline(report),

@@ -34,6 +34,8 @@ class Planned(msgspec.Struct):
     settings: dict[str, Any]
     estimate: Estimate
     recipe: str = ""
+    num_nodes: int | None = None
+    num_gpus_per_node: int | None = None
     reasons: dict[str, str] = {}
 
 
@@ -109,13 +111,13 @@ class Run:
 def read_run(folder: Path) -> tuple[Run, list[Finding]]:
     findings: list[Finding] = []
 
-    def read(name: str, shape: type[_T]) -> _T | None:
+    def read(name: str, shape: type[_T], newest: int) -> _T | None:
         try:
             with (folder / name).open("rb") as file:
                 content = file.read(_MAX_BYTES).removeprefix(codecs.BOM_UTF8)
-            if (version := msgspec.json.decode(content, type=_Versioned).format) == 1:
+            if 1 <= (version := msgspec.json.decode(content, type=_Versioned).format) <= newest:
                 return msgspec.json.decode(content, type=shape)
-            cause = f"it has format {version}, and this release reads 1. Upgrade nemo-overlap."
+            cause = f"it has format {version}, and this release reads up to {newest}. Upgrade nemo-overlap."
         except FileNotFoundError:
             return None
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as problem:
@@ -123,5 +125,5 @@ def read_run(folder: Path) -> tuple[Run, list[Finding]]:
         findings.append(error("bad-run-record", f"Cannot read {str(folder / name)!r}: {cause}"))
         return None
 
-    record = read(RECORD_FILE, _Record)
-    return Run(str(folder), record.plan if record else None, read(OUTCOME_FILE, Outcome)), findings
+    record = read(RECORD_FILE, _Record, newest=2)
+    return Run(str(folder), record.plan if record else None, read(OUTCOME_FILE, Outcome, newest=1)), findings

@@ -16,11 +16,6 @@ class Table(NamedTuple):
     text_columns: tuple[int, ...]  # the others hold numbers
 
 
-def printable(text: str) -> str:
-    """Returns the text with its control characters escaped. Names come from files, and must not steer a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def trace_name(report: Report, trace: Breakdown) -> str:
     """Returns the trace's rank, with its file where the rank alone would be ambiguous."""
     ranks = [each.rank for each in report.ranks]

@@ -73,7 +73,7 @@ def _locks(trainer: Any) -> list[lock.Lock]:
 
 def _from_first_rank(findings: tuple[Finding, ...], timeout_s: int) -> list[Finding]:
     """Hands the first rank's findings to all, while there is no process group yet."""
-    if (rendezvous := ranks._rendezvous(timeout_s)) is None:  # the first rank has yet to start the others
+    if (rendezvous := ranks.rendezvous(timeout_s)) is None:  # the first rank has yet to start the others
         return list(findings)
     store, rank, world_size = rendezvous
     patience = timedelta(seconds=timeout_s + lock.LEASE_S)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from nemo_overlap.node.agreement import Vote, require_agreement
+from nemo_overlap.node.attempts import LateNodes
+from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.hosts import expected_nodes, name_some
 from nemo_overlap.plan.findings import JobError, error
 
@@ -35,9 +37,9 @@ def agree_before_groups(vote: Vote, timeout_s: int) -> None:
     After a restart inside the job, torchrun's store may still hold the keys of the attempt before. They are as good as
     new ones, since the plans are the same. The count of restarts cannot tell them apart: each node has its own.
     """
-    if dist.is_initialized() or (rendezvous := _rendezvous(timeout_s)) is None:
+    if dist.is_initialized() or (meeting := rendezvous(timeout_s)) is None:
         return
-    store, rank, world_size = rendezvous
+    store, rank, world_size = meeting
     everyone = [str(other) for other in range(world_size)]
     store.set(str(rank), json.dumps(vote))
     try:
@@ -63,12 +65,19 @@ def _name_the_missing(store: Any, everyone: list[str], timeout_s: int) -> JobErr
     short = [node for node in nodes if ranks_on[node] < each]
     missing = [rank for rank in everyone if rank not in arrived]
     who = f"on {name_some(short)}" if short else f"starting with rank {''.join(missing[:1])}"
+    _tell_status(short, [int(rank) for rank in missing], timeout_s)
     message = f"{len(missing)} of {len(everyone)} ranks did not arrive within {timeout_s} s, {who}."
     return JobError(error("node-missing", f"{message} {_WAY_OUT}"))
 
 
+def _tell_status(nodes: list[str], ranks: list[int], waited_s: int) -> None:
+    node = Node.of_this_process()
+    if node and node.task.job and (run_dir := node.task.job.run_dir):
+        LateNodes(nodes, ranks, started=time.time() - waited_s, waits_until=time.time()).write(run_dir)
+
+
 @functools.cache  # rank 0's store is the server, and must outlive the others' reads
-def _rendezvous(timeout_s: int) -> tuple[Any, int, int] | None:
+def rendezvous(timeout_s: int) -> tuple[Any, int, int] | None:
     launcher = next((kind() for kind in (TorchElasticEnvironment, SLURMEnvironment) if kind.detect()), None)
     if launcher is None or launcher.world_size() == 1:
         return None
@@ -87,6 +96,8 @@ def _rendezvous(timeout_s: int) -> tuple[Any, int, int] | None:
     except dist.DistNetworkError:
         if serves:
             raise
+        if rank == world_size - 1:  # every rank gets here, and one may speak for them
+            _tell_status(expected_nodes()[:1] or [launcher.main_address], [0], timeout_s)
         message = f"Rank 0, on {launcher.main_address}, did not answer on port {launcher.main_port} in {timeout_s} s."
         raise JobError(error("node-missing", f"{message} {_WAY_OUT}")) from None
     return dist.PrefixStore("nemo_overlap", store), rank, world_size

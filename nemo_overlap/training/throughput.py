@@ -4,6 +4,7 @@ import json
 import statistics
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -26,6 +27,7 @@ from nemo_overlap.training.observe import read_job
 from nemo_overlap.training.profiling import Profile, run_folder
 
 _KEPT_STEPS = 1000
+_RECENT_STEPS = 50
 
 
 @dataclass
@@ -113,9 +115,14 @@ class Throughput(Callback):
         if trainer.is_global_zero:
             too_short = f"no throughput, as no step came after the {self._warmup_steps} of warm-up, unprofiled."
             # Printed, since a rehearsal and many sites silence NeMo's INFO lines.
-            print(f"nemo-overlap: {_summary(outcome, self._estimate()) if outcome else too_short}", flush=True)
+            print(f"nemo-overlap: {_summary(outcome, self.estimate()) if outcome else too_short}", flush=True)
 
-    def _estimate(self) -> dict[str, float]:
+    def recent_rates(self) -> dict[str, float]:
+        """Returns this rank's rates over its last steps; nothing during the warm-up."""
+        last_s = list(islice(reversed(self._recent_s), _RECENT_STEPS))
+        return rates(self._job, self._gpu, statistics.fmean(last_s), self._samples) if last_s else {}
+
+    def estimate(self) -> dict[str, float]:
         step = self._plan.predicted.step if self._plan else None
         return (
             {"step_s": step.step_s, "tokens_per_s_per_gpu": step.tokens_per_s_per_gpu, "mfu": step.mfu} if step else {}
@@ -125,7 +132,7 @@ class Throughput(Callback):
         tally, self._unlogged = self._unlogged, _Tally()
         if tally.steps:
             measured = rates(self._job, self._gpu, tally.seconds / tally.steps, tally.samples / tally.steps)
-            _log(trainer, measured | {f"estimated_{name}": value for name, value in self._estimate().items()})
+            _log(trainer, measured | {f"estimated_{name}": value for name, value in self.estimate().items()})
 
     def _compare_ranks(self, trainer: Any) -> dict[str, Any] | None:
         """Returns the outcome so far. It is collective, and every rank has counted the same steps."""

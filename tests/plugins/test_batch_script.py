@@ -154,3 +154,19 @@ class TestSecrets:
 
 def wandb_logger(name):
     return llm.recipes.log.default.wandb_logger(project="test", name=name)
+
+
+def test_the_summary_is_one_more_step_in_the_jobs_container_before_any_requeue(nemorun_home):
+    script = Script(nemorun_home, retries=1, container_image="/images/nemo.sqsh", container_mounts=["/runs:/runs"])
+    for name in ("srun", "scontrol"):
+        noted = f'#!/bin/bash\necho {name} "$@" >> "$HERE/calls"\n{COMMANDS[name]}\n'
+        (script.folder / name).write_text(noted)
+    script.run(STATUS=3)
+    job, summary, requeue = (script.folder / "calls").read_text().splitlines()[-3:]
+    options, command = job.split(" python /nemo_run/overlap_boot ")
+    assert "--container-image /images/nemo.sqsh" in options
+    assert summary.startswith(f"{options} --nodes=1 --ntasks=1 ")
+    assert " python /nemo_run/overlap_boot/closing.py " in summary
+    assert summary.endswith(f" 3 python /nemo_run/overlap_boot {command}")
+    assert (requeue, script.done.returncode) == ("scontrol requeue 7", 3)
+    assert "the log has no summary" in script.done.stdout  # this srun fails it too

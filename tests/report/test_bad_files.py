@@ -65,7 +65,7 @@ def test_malformed_events_are_counted_and_left_out(traces, report):
     assert "3 malformed" in found["said"]["events-skipped"]
 
 
-@pytest.mark.parametrize(("content", "cause"), [('{"format": 2}', "Upgrade"), ('{"format": 1, "pl', "truncated")])
+@pytest.mark.parametrize(("content", "cause"), [('{"format": 3}', "Upgrade"), ('{"format": 1, "pl', "truncated")])
 def test_a_bad_run_record_does_not_hide_the_traces(good, report, content, cause):
     good.with_name("overlap_run.json").write_text(content)
     found = report(good.parent)

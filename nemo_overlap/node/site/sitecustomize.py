@@ -45,12 +45,15 @@ def _boot(here: Path) -> None:
     _spare_the_children(here)
     from nemo_overlap.node.boot import boot, say, submitted_task
     from nemo_overlap.plan.findings import JobError
+    from nemo_overlap.status.closing import close_at_exit
 
     try:
-        boot(submitted_task(sys.orig_argv))
+        task = submitted_task(sys.orig_argv)
+        boot(task)
     except JobError as problem:
         say(f"cannot start the job.\n{problem}")
         os._exit(1)  # Python would report an exception from here, and carry on
+    close_at_exit(task)
 
 
 def _hand_over() -> None:
