@@ -13,6 +13,7 @@ from nemo_overlap.node.boot import boot, replace_process
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
 from nemo_overlap.node.task import Task
+from nemo_overlap.plan.alternatives import with_alternatives
 from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.findings import JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
@@ -30,7 +31,7 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resolve import resolve, resolve_before_launch
 from nemo_overlap.plan.rules.variables import MANAGED
 from nemo_overlap.plan.search.capacity import launch_keys, layout_keys
-from nemo_overlap.plan.search.ranking import search
+from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
 
 _A_CANDIDATE = Why("A candidate of the search.", "estimated")
@@ -57,6 +58,7 @@ def explain(arguments: Namespace) -> int:
     """Print a job's plan, with the reason for every value."""
     job, request, probed = _read_job(arguments)
     plan = _plan(job, request, probed)
+    plan = with_alternatives(plan, request, probed.gpu if probed else None)
     if arguments.json:
         _print_json(plan.to_dict())
     else:
@@ -78,7 +80,7 @@ def search_layouts(arguments: Namespace) -> int:
     hardware = Hardware(probed.gpu if probed else GPUS[job.gpu])
 
     # A layout may still break a rule that the search does not know, such as one on the user's variables.
-    layouts = islice(search(job, hardware, request), top + _MOST_REFUSED)
+    layouts = islice(usable_layouts(job, hardware, request), top + _MOST_REFUSED)
     candidates = (request.with_fallbacks(layout_keys(layout).because(_A_CANDIDATE)) for layout in layouts)
     resolved = (resolve(job, hardware, candidate, advise=False) for candidate in candidates)
     plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)

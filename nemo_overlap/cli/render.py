@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from nemo_overlap.cli.run_summary import run_rows
 from nemo_overlap.node.binding import as_ranges
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.plan.findings import Finding
@@ -16,6 +17,7 @@ from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.pins import Origin
 from nemo_overlap.plan.records.plan import Plan, brief
 from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.preflighting.result import UNSEEN, Collectives, Preflight, RankTrace
 
 _SECTIONS = {
@@ -56,6 +58,7 @@ def print_table(table: Table) -> None:
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> Table:
     grid = Table(box=None, title=title, title_justify="left", title_style="bold", header_style="dim")
+    grid.show_header = any(headers)
     for header in headers:
         grid.add_column(header, overflow="fold")
     for row in rows:
@@ -138,6 +141,10 @@ def print_plan(plan: Plan) -> None:
     if plan.predicted.memory:
         _print_estimate(plan.predicted, plan.predicted.memory, out)
         out.print()
+    if plan.run:
+        title = "The whole run (estimates)"
+        print_table(_table(("", ""), run_rows(plan, plan.run), title))
+        out.print()
     print_findings(plan.findings)
     out.print(Text("The job can run.", "green") if plan.ok else Text("The job cannot run.", "bold red"))
 
@@ -180,7 +187,7 @@ def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str
     return [
         (
             "\n".join(values),
-            "\n".join(" ".join(map(brief, values.values())).split()),
+            "\n".join(" ".join(map(_shown, values, values.values())).split()),
             Text(why.origin or "", _ORIGIN_STYLES.get(why.origin, "")),
             why.reason,
         )
@@ -188,10 +195,15 @@ def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str
     ]
 
 
+def _shown(name: str, value: Any) -> str:
+    return f"{value:,}" if name == Schedule.tokens.name else brief(value)
+
+
 def _print_estimate(estimate: Estimate, memory: Memory, out: Console) -> None:
     out.print(Text("Estimate (from a model, not a measurement)", "bold"))
     peak, room = memory.total_gib, memory.with_head_room_gib
-    out.print(f" peak memory {peak:.0f} GiB; {room:.0f} GiB with room for CUDA, NCCL and fragmentation")
+    margin = f", before a margin of {estimate.spare_memory_gib:g} GiB" if estimate.spare_memory_gib else ""
+    out.print(f" peak memory {peak:.0f} GiB; {room:.0f} GiB with room for CUDA, NCCL and fragmentation{margin}")
     if (step := estimate.step) is None:
         out.print(" no estimate of speed: this GPU's peak rate is unknown")
         return

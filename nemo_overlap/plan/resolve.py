@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.estimate.fitted import MEDIAN_ERROR, P90_ERROR
+from nemo_overlap.plan.estimate.margin import spare_gib, with_asked_margin_only
 from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
+from nemo_overlap.plan.estimate.run import estimate_run
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.findings import Finding, error, note
 from nemo_overlap.plan.records.estimate import Estimate
@@ -29,6 +31,7 @@ from nemo_overlap.plan.rules.recipe_settings import decide_recipe_settings
 from nemo_overlap.plan.rules.repairs import decide_repairs
 from nemo_overlap.plan.rules.schedule import decide_schedule
 from nemo_overlap.plan.rules.tensor_overlap import decide_tensor_overlap
+from nemo_overlap.plan.search.batch_size import batch_findings
 from nemo_overlap.plan.search.capacity import memory_findings, what_would_work
 from nemo_overlap.plan.search.layout_choice import choose_layout
 
@@ -39,11 +42,21 @@ def rehearsal_hardware(job: Job | None) -> Hardware:
 
 def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True) -> Plan:
     """Makes the plan. For a bad job its findings say what is wrong, and `advise` spends searches on a way out."""
+    plan = _resolve(job, hardware, request, advise, layout_keeps_margin=True)
+    if plan.ok or job.spare_memory_gib is not None or not plan.predicted.spare_memory_gib:
+        return plan
+    # A margin that nobody asked for must refuse no job, and the layout that keeps it may clash with another request.
+    tighter = _resolve(job, hardware, request, advise, layout_keeps_margin=False)
+    return tighter if tighter.ok else plan
+
+
+def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layout_keeps_margin: bool) -> Plan:
     gpu, decisions = hardware.gpu, Decisions(request)
     job = job.configured_with(request.pins)
     decisions.findings += hardware_findings(job, gpu)
     decisions.whys["gpus"] = Why(f"{job.num_nodes} nodes x {job.gpus_per_node}.")
-    layout, layout_works = _decide_layout(job, hardware, decisions, advise)
+    for_layout = job if layout_keeps_margin else with_asked_margin_only(job)
+    layout, layout_works = _decide_layout(for_layout, hardware, decisions, advise)
     _explain_fixed_values(job, decisions)
 
     decide_recipe_settings(job, layout, decisions)
@@ -57,6 +70,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
     decide_deferral(configured, hardware, layout, context, decisions)
     decide_environment(hardware, layout, job, decisions)
     decisions.findings += setting_findings(configured, layout)
+    decisions.findings += batch_findings(job, hardware, request, advise)
     overlap = decisions.overlap_settings()
     schedule = decide_schedule(job, decisions)
 
@@ -65,7 +79,8 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
         overlaps = overlaps_in_force(job, layout, overlap, context)
         memory = estimate_memory(job, gpu, layout, overlaps)
         decisions.findings += memory_findings(job, hardware, request, memory, advise)
-        estimate = Estimate(memory, estimate_step(job, gpu, layout, overlaps), MEDIAN_ERROR, P90_ERROR)
+        step = estimate_step(job, gpu, layout, overlaps)
+        estimate = Estimate(memory, step, MEDIAN_ERROR, P90_ERROR, spare_gib(job, gpu))
     return Plan(
         job=job,
         gpu=gpu.key,
@@ -78,6 +93,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
         whys=decisions.whys,
         findings=tuple(decisions.findings),
         predicted=estimate,
+        run=estimate_run(configured, layout, schedule, request.pins.laid_over(RunOptions()), estimate.step),
     )
 
 
@@ -94,14 +110,15 @@ def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, st
         return resolve(job, Hardware(GPUS[job.gpu], inherited_env=inherited_env or {}), request)
 
     nodes = [Hardware(gpu, inherited_env=inherited_env or {}) for gpu in GPUS.values()]
-    plans = [resolve(job, node, request, advise=False) for node in nodes]
+    plans = [resolve(with_asked_margin_only(job), node, request, advise=False) for node in nodes]  # the quickest
     unable: dict[str, list[str]] = {}
     for plan in plans:
         if not plan.ok:
             first_error = next(finding for finding in plan.findings if finding.level == "error")
             unable.setdefault(first_error.code, []).append(plan.gpu)
     names = "; ".join(f"{', '.join(gpus)} ({code})" for code, gpus in unable.items())
-    if able := next((plan for plan in plans if plan.ok), None):
+    if able_node := next((node for node, plan in zip(nodes, plans, strict=True) if plan.ok), None):
+        able = resolve(job, able_node, request)
         message = f"The compute node will choose for its own GPU; this plan is for {able.gpu}."
         return able.with_findings(note("gpu-auto", f"{message} The job cannot run on {names}." if unable else message))
     advised = resolve(job, nodes[0], request)

@@ -3,6 +3,7 @@
 from math import inf
 
 from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, mlp_gradient_bytes, stage_bytes
+from nemo_overlap.plan.estimate.margin import spare_gib
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.stages import (
     Stage,
@@ -33,6 +34,11 @@ def fits(memory: Memory, gpu: Gpu) -> bool:
     return not gpu.memory_gib or memory.with_head_room_gib <= gpu.memory_gib  # a rehearsal's CPU states no limit
 
 
+def keeps_margin(job: Job, gpu: Gpu, memory: Memory) -> bool:
+    """Tells whether the peak fits, and leaves the job's margin too."""
+    return not gpu.memory_gib or memory.with_head_room_gib + spare_gib(job, gpu) <= gpu.memory_gib
+
+
 def host_holds_offload(job: Job, layout: Layout) -> bool:
     return layout.offload_layers * layer_bytes(job, layout) <= HOST_GIB * GIB
 
@@ -46,7 +52,8 @@ def room_for_layers(
     model = job.model
     held = sum(layer_parameters(job, layout)) * (gathered_weight_bytes(job) + gradient_bytes(job))
     moments = 8 * (model.attention_parameters + model.mlp_parameters * max(model.experts, 1)) * pp / job.gpus
-    room = (gpu.memory_gib - CONTEXT_GIB) / (1 + FRAGMENTATION) * GIB - stage_layers * (held + moments)
+    usable_gib = (gpu.memory_gib - spare_gib(job, gpu) - CONTEXT_GIB) / (1 + FRAGMENTATION)
+    room = usable_gib * GIB - stage_layers * (held + moments)
     return room / layer_bytes(job, layout, context)
 
 
@@ -61,7 +68,7 @@ def estimate_stage_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps
 
 def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: list[Stage]) -> Memory:
     layer = layer_bytes(job, layout, overlaps.context)
-    userbuffers = _userbuffer_bytes(job, layout) if overlaps.tp else 0
+    userbuffers = userbuffer_bytes(job, layout) if overlaps.tp else 0
     logits = _logit_bytes(job, layout, overlaps)
     if layout.fsdp:  # they are freed before the first layer needs room for its gradients, which is counted too
         layer_gradients = sum(layer_parameters(job, layout)) * gradient_bytes(job) + mlp_gradient_bytes(job, layout)
@@ -135,6 +142,6 @@ def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
     return held + running + copy
 
 
-def _userbuffer_bytes(job: Job, layout: Layout) -> float:
+def userbuffer_bytes(job: Job, layout: Layout) -> float:
     """Sizes TE 2.7's twelve buffers. In FP8, the eight for all-gathers take one byte an element."""
     return layout.tokens_per_micro_batch(job) * job.model.hidden * (16 if job.fp8 else 24)

@@ -68,6 +68,7 @@ class Estimate:
     step: StepTime | None = None  # also None for a GPU without a quoted rate
     median_error: float = 0.0  # of the step time, on published runs
     p90_error: float = 0.0
+    spare_memory_gib: float = 0  # the margin that the plan is to keep, beyond the head room
 
     def to_dict(self) -> dict[str, Any]:
         memory, step = self.memory, self.step
@@ -79,6 +80,8 @@ class Estimate:
         }
         if memory:
             stored |= {"memory_gib": asdict(memory), "memory_with_head_room_gib": memory.with_head_room_gib}
+        if self.spare_memory_gib:
+            stored["spare_memory_gib"] = self.spare_memory_gib
         if step:
             stored |= {
                 "step_parts_s": step.parts,

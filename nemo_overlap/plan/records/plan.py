@@ -12,6 +12,7 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, Pins, Why
+from nemo_overlap.plan.records.run_estimate import RunEstimate
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import values_by_name
 
@@ -29,6 +30,7 @@ class Plan:
     whys: dict[str, Why]  # by the name of a value in `sections`
     findings: tuple[Finding, ...]
     predicted: Estimate
+    run: RunEstimate | None = None  # for one of our recipes on real data
 
     # These five are for users, under the names of the JSON. Our own code reads the typed fields.
 
@@ -76,7 +78,7 @@ class Plan:
     def _schedule_values(self) -> dict[str, Any]:
         """Another recipe's schedule is its own, and is only checked."""
         in_use = {name: value for name, value in values_by_name(self.schedule).items() if value is not None}
-        return in_use if self.job.recipe else {}
+        return in_use if self.job.plans_schedule else {}
 
     def sections(self) -> dict[str, dict[str, Any]]:
         """Returns every value that has a reason, grouped for display."""
@@ -111,6 +113,7 @@ class Plan:
             "findings": [asdict(finding) for finding in self.findings],
             "estimate": self.estimate,
             "context_parallel": self.context.to_dict(),
+            **({"run": self.run.to_dict()} if self.run else {}),
         }
 
     def by_reason(self, values: dict[str, Any]) -> dict[Why, dict[str, Any]]:
@@ -137,4 +140,6 @@ class Plan:
 def brief(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(f"{layer}:{fields['method']}/{fields['num_sm']}" for layer, fields in value.items())
+    if isinstance(value, float):
+        return f"{value:.10g}"  # a tenth of 3e-05 would print as 3.0000000000000004e-06
     return "-" if value is None else str(value)

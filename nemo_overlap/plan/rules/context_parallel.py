@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_overlap.plan.estimate.context_choice import CLEAR_GAIN, fastest, layer_s
-from nemo_overlap.plan.estimate.memory import estimate_memory, fits
+from nemo_overlap.plan.estimate.margin import with_shrinking_margins
+from nemo_overlap.plan.estimate.memory import estimate_memory, keeps_margin
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.findings import error, note
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan, ContextParallelRequest
@@ -98,12 +99,12 @@ def _with_config(
 
 def _fitting(job: Job, gpu: Gpu, layout: Layout, options: Options, decisions: Decisions) -> Options:
     """Keeps the options that fit, if any do. An all-to-all holds more than the ring that the layout was chosen for."""
-
-    def has_room(option: ContextParallelPlan) -> bool:
-        overlaps = Overlaps(tp=decisions[OverlapSettings.tp_comm_overlap], context=option)
-        return fits(estimate_memory(job, gpu, layout, overlaps), gpu)
-
-    return list(filter(has_room, options)) or options
+    tp = decisions[OverlapSettings.tp_comm_overlap]
+    peaks = [estimate_memory(job, gpu, layout, Overlaps(tp=tp, context=option)) for option in options]
+    for lenient in with_shrinking_margins(job, gpu):
+        if kept := [option for option, peak in zip(options, peaks, strict=True) if keeps_margin(lenient, gpu, peak)]:
+            return kept
+    return options
 
 
 def _explain(context: ContextParallelPlan, chosen: Why, decisions: Decisions) -> None:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory, fits
-from nemo_overlap.plan.estimate.overlaps import Overlaps
+from nemo_overlap.plan.estimate.deferral import DeferralCosts
+from nemo_overlap.plan.estimate.margin import LEAST_GAIN, is_poor_trade, is_thrifty
+from nemo_overlap.plan.estimate.memory import can_estimate
+from nemo_overlap.plan.estimate.overlaps import Overlaps, overlaps_in_force
 from nemo_overlap.plan.findings import Finding, error
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.hardware import Gpu, Hardware
@@ -16,6 +19,12 @@ from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
 
 # NVIDIA's smallest. Megatron's own default, 0, holds every micro-batch, and all of a validation run.
 _USUAL_DEFERRAL_LIMIT = 22
+_AS_MANY_AS_FIT = "As many micro-batches as fit in memory."
+
+
+class _Limit(NamedTuple):
+    micro_batches: int  # 0: nothing is deferred
+    reason: str  # for a limit below the usual one
 
 
 def decide_p2p(job: Job, layout: Layout, decisions: Decisions) -> None:
@@ -61,18 +70,21 @@ def decide_deferral(
 ) -> None:
     """Decides whether the embedding's weight gradient is deferred, and how far. The other overlaps come first."""
     usual = job.deferral_limit or _USUAL_DEFERRAL_LIMIT
-    others = Overlaps(tp=decisions[OverlapSettings.tp_comm_overlap], context=context)
-    affordable = _affordable_limit(job, hardware.gpu, layout, others, usual)
+    others = overlaps_in_force(job, layout, decisions.overlap_settings(), context)
+    asked = bool(decisions.asked(OverlapSettings.defer_embedding_wgrad_compute))
+    limit = OverlapSettings.wgrad_deferral_limit
+    if limit in decisions.request.pins:  # no margin overrules it; the plan reports one that it eats into
+        job = replace(job, spare_memory_gib=0)
+    affordable, why_lower = _affordable_limit(job, hardware.gpu, layout, others, usual, asked)
     if job.deferral_limit is None:
         default, reason = False, "NVIDIA's recipe for this model does not ask for it."
     elif affordable < 2:
-        default, reason = False, "The last stage has no memory left to hold deferred gradients."
+        default, reason = False, why_lower
     else:
         default = True
         reason = "The output layer's weight gradient fills the pipeline's flush; its reduction waits for it."
     obstacle = next(_deferral_obstacles(job, hardware, layout, decisions), None)
 
-    limit = OverlapSettings.wgrad_deferral_limit
     if not decisions.switch(OverlapSettings.defer_embedding_wgrad_compute, obstacle, default, reason):
         decisions.decide(limit, 0, "Nothing is deferred.")
     elif limit in decisions.request.pins:
@@ -80,7 +92,7 @@ def decide_deferral(
     elif not decisions.request.corrects:
         decisions.decide(limit, nemo_quirks.DEFERRAL_LIMIT, *nemo_quirks.DEFERRAL_LIMIT_WHY)
     elif affordable < usual:
-        decisions.decide(limit, max(affordable, 2), "As many micro-batches as fit in memory.", "estimated")
+        decisions.decide(limit, max(affordable, 2), why_lower if affordable else _AS_MANY_AS_FIT, "estimated")
     elif job.deferral_limit and not job.rehearsal:
         decisions.decide(limit, usual, "As in NeMo 2.7.3's performance recipe.", "published")
     else:
@@ -111,14 +123,24 @@ def _deferral_obstacles(job: Job, hardware: Hardware, layout: Layout, decisions:
         yield obstacle("deferral-not-exact", why)
 
 
-def _affordable_limit(job: Job, gpu: Gpu, layout: Layout, others: Overlaps, wanted: int) -> int:
-    """Finds the largest limit up to `wanted` that fits, or at least does not raise the peak."""
+def _affordable_limit(job: Job, gpu: Gpu, layout: Layout, others: Overlaps, wanted: int, asked: bool) -> _Limit:
+    """Finds the largest limit up to `wanted` whose memory the job has, and is willing to spend."""
     if layout.pp == 1 or not can_estimate(job, gpu):
-        return wanted
-    without = estimate_memory(job, gpu, layout, others).total_gib
-    for limit in range(wanted, 1, -1):
-        deferred = min(limit, layout.micro_batches(job))
-        memory = estimate_memory(job, gpu, layout, replace(others, deferred_micro_batches=deferred))
-        if fits(memory, gpu) or memory.total_gib <= without:
-            return limit
-    return 0
+        return _Limit(wanted, "")
+    costs = DeferralCosts(job, gpu, layout, others)
+    most = costs.largest_that_fits(wanted)
+    if not most:
+        return _Limit(0, "The last stage has no memory left to hold deferred gradients.")
+    if not is_thrifty(job, gpu) or (free := costs.largest_that_is_free(most)) == most:
+        return _Limit(most, _AS_MANY_AS_FIT)
+
+    enough = costs.smallest_as_fast_as(most)
+    if not asked and is_poor_trade(costs.at(enough), costs.at(free)):
+        extra_gib = costs.at(enough).gib - costs.at(free).gib
+        trade = f"would take {extra_gib:.1f} GiB for a predicted gain under {LEAST_GAIN:.0%}."
+        if is_poor_trade(costs.at(enough), costs.at(0)):
+            return _Limit(0, f"It {trade}")
+        return _Limit(free, f"More micro-batches {trade}")
+    if costs.at(most).gib > costs.at(max(enough, free)).gib:
+        return _Limit(max(enough, free), "More micro-batches would take memory, and gain nothing.")
+    return _Limit(most, _AS_MANY_AS_FIT)

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator
 
+from nemo_overlap.plan.estimate.fitted import FITTED
+from nemo_overlap.plan.estimate.kernels import with_rates
+from nemo_overlap.plan.estimate.layer_time import layer_time
+from nemo_overlap.plan.estimate.margin import LEAST_GAIN, NEGLIGIBLE_GIB, is_small_gain, is_thrifty
+from nemo_overlap.plan.estimate.memory import GIB, can_estimate, userbuffer_bytes
 from nemo_overlap.plan.findings import error, warning
-from nemo_overlap.plan.records.hardware import Hardware
+from nemo_overlap.plan.records.hardware import Gpu, Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
@@ -37,6 +42,8 @@ def decide_tensor_overlap(job: Job, hardware: Hardware, layout: Layout, decision
 def switch_tensor_overlap(job: Job, hardware: Hardware, layout: Layout, decisions: Decisions) -> bool:
     obstacle = next(_obstacles(job, hardware, layout, decisions.request), None)
     by_default, reason = _default(job, layout, decisions.request)
+    if by_default and not obstacle and (why_not := _why_not_worth_its_memory(job, hardware.gpu, layout)):
+        by_default, reason = False, why_not
     on = decisions.switch(OverlapSettings.tp_comm_overlap, obstacle, by_default, reason)
     # Nobody asked, but the user would expect it. Without NVLink there is nothing that they could change.
     expected = by_default and decisions.asked(OverlapSettings.tp_comm_overlap) is None and hardware.gpu.nvlink_gb_per_s
@@ -56,6 +63,18 @@ def _default(job: Job, layout: Layout, request: Request) -> tuple[bool, str]:
     if job.adapters or not job.model.is_standard_transformer:
         return False, f"Nobody has measured it for this kind of model; {ask}"
     return True, f"TP {layout.tp} with sequence parallelism inside one NVLink domain: GEMMs hide its collectives."
+
+
+def _why_not_worth_its_memory(job: Job, gpu: Gpu, layout: Layout) -> str | None:
+    """Weighs the userbuffers, which grow with the sequence while attention leaves them less and less to gain."""
+    gib = userbuffer_bytes(job, layout) / GIB
+    if gib <= NEGLIGIBLE_GIB or not (is_thrifty(job, gpu) and can_estimate(job, gpu)):
+        return None
+    overlapped_s, blocking_s = (layer_time(job, with_rates(gpu), layout, on, FITTED).whole for on in (True, False))
+    if not is_small_gain(overlapped_s, blocking_s):
+        return None
+    ask = "tp_comm_overlap=True turns it on."
+    return f"Its buffers would take {gib:.0f} GiB for a predicted gain under {LEAST_GAIN:.0%}; {ask}"
 
 
 def _obstacles(job: Job, hardware: Hardware, layout: Layout, request: Request) -> Iterator[Obstacle]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from nemo_overlap.plan.estimate.memory import estimate_memory, fits
+from nemo_overlap.plan.estimate.margin import LEAST_GAIN, spare_gib, with_shrinking_margins
+from nemo_overlap.plan.estimate.memory import estimate_memory, keeps_margin
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.records.estimate import Memory
 from nemo_overlap.plan.records.hardware import Gpu, Hardware, Precision, relatives
@@ -19,7 +20,8 @@ from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps
 from nemo_overlap.plan.rules.layout_validity import is_valid, layout_errors
 from nemo_overlap.plan.rules.nemo_quirks import why_not_fsdp
 from nemo_overlap.plan.rules.variables import expands_segments
-from nemo_overlap.plan.search.ranking import fit_to_memory, search
+from nemo_overlap.plan.search.ranking import fit_to_memory, has_layout, search
+from nemo_overlap.plan.search.thrift import leanest_of_the_fastest, without_poor_trades
 
 FOR_THE_REHEARSAL = Why("The rehearsal's small model has it.", "default")
 _PARALLELISM: tuple[Setting[Any], ...] = (
@@ -78,16 +80,32 @@ def choose_layout(job: Job, hardware: Hardware, decisions: Decisions) -> Choice:
 
 def _choose(job: Job, hardware: Hardware, request: Request) -> Choice:
     nearest = list(_nearest_variants(job, hardware.gpu))
-    adapted = next(filter(None, (_adapt(job, hardware, request, variant) for variant in nearest)), None)
-    if adapted and _needs_no_comparison(job, hardware, request, adapted):
-        return adapted.choice
-    best = next(search(job, hardware, request), None)
-    if adapted and not (best and _clearly_better(job, hardware, request, best, than=adapted.choice.layout)):
-        return adapted.choice
-    if best:
-        reason = "No published layout applies; of those that fit, this is predicted fastest."
-        return Choice(best, Why(reason, "estimated"))
-    return _last_resort(job, hardware, request, (nearest or job.variants)[0])
+    for lenient in with_shrinking_margins(job, hardware.gpu):
+        adapted = next(filter(None, (_adapt(lenient, hardware, request, variant) for variant in nearest)), None)
+        if adapted and _needs_no_comparison(job, hardware, request, adapted):
+            return _as_published(job, hardware, request, adapted.choice)
+        if lenient is not job and not (adapted or has_layout(lenient, hardware, request)):
+            continue
+        layouts = search(lenient, hardware, request)
+        best = next(layouts, None)
+        if adapted and not (best and _clearly_better(job, hardware, request, best, than=adapted.choice.layout)):
+            return _as_published(job, hardware, request, adapted.choice)
+        if best:
+            return _as_searched(job, hardware, request, best, layouts)
+    return _last_resort(replace(job, spare_memory_gib=0), hardware, request, (nearest or job.variants)[0])
+
+
+def _as_published(job: Job, hardware: Hardware, request: Request, choice: Choice) -> Choice:
+    layout, reasons = without_poor_trades(job, hardware, request, choice.layout)
+    return replace(choice, layout=layout, exceptions=choice.exceptions | reasons)
+
+
+def _as_searched(job: Job, hardware: Hardware, request: Request, fastest: Layout, others: Iterator[Layout]) -> Choice:
+    layout = leanest_of_the_fastest(job, hardware, request, fastest, others)
+    merit = "is predicted fastest"
+    if layout != fastest:
+        merit = f"needs the least memory within {LEAST_GAIN:.0%} of the fastest"
+    return Choice(layout, Why(f"No published layout applies; of those that fit, this {merit}.", "estimated"))
 
 
 def _last_resort(job: Job, hardware: Hardware, request: Request, variant: Variant) -> Choice:
@@ -184,7 +202,10 @@ def _extras_to_drop(job: Job, request: Request, variant: Variant) -> dict[Settin
 
 
 def _proven_to_fit(job: Job, hardware: Hardware, request: Request, variant: Variant, layout: Layout) -> bool:
-    """Tells whether NVIDIA's run shows that the layout fits, which counts for more than our head room."""
+    """Tells whether NVIDIA's run shows that the layout fits, which counts for more than our head room.
+
+    A benchmark of a few minutes does not show that it leaves a margin.
+    """
     as_measured = make_layout(job, variant.layout)
     same_run = (
         (variant.gpu, variant.precision) == (hardware.gpu.key, job.precision)
@@ -193,7 +214,7 @@ def _proven_to_fit(job: Job, hardware: Hardware, request: Request, variant: Vari
     )
     # NVIDIA's runs gather MXFP8 weights in 8 bits, drop tokens, and use synthetic data and 16-bit gradients.
     dropless = job.model.experts and not job.config.moe_pad_expert_input_to_capacity
-    if not same_run or job.precision == "mxfp8" or dropless:
+    if not same_run or job.precision == "mxfp8" or dropless or spare_gib(job, hardware.gpu):
         return False
     benchmark = replace(job, synthetic_data=True, grad_reduce_in_fp32=False)
     measured_gib = _memory(benchmark, hardware, request, layout).total_gib
@@ -202,7 +223,7 @@ def _proven_to_fit(job: Job, hardware: Hardware, request: Request, variant: Vari
 
 def _with_room_to_spare(job: Job, hardware: Hardware, request: Request, layout: Layout) -> Layout | None:
     def has_room(candidate: Layout) -> bool:
-        return fits(_memory(job, hardware, request, candidate), hardware.gpu)
+        return keeps_margin(job, hardware.gpu, _memory(job, hardware, request, candidate))
 
     if Layout.cuda_graphs not in request.layout and not has_room(layout):
         layout = replace(layout, cuda_graphs=False)  # they exclude recompute and offload

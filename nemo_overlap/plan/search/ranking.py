@@ -1,16 +1,17 @@
-"""Ranks the layouts that are valid and fit, by estimated step time."""
+"""Ranks the layouts that are valid and fit with the job's margin, by estimated step time."""
 
 import heapq
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
-from nemo_overlap.plan.estimate.memory import estimate_memory, fits, host_holds_offload
+from nemo_overlap.plan.estimate.margin import with_shrinking_margins
+from nemo_overlap.plan.estimate.memory import estimate_memory, host_holds_offload, keeps_margin
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.step_time import step_from_layer
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan, ContextParallelRequest
@@ -19,6 +20,7 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout, layout_pins, make_layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.plan.rules.context_limits import configured_context
 from nemo_overlap.plan.rules.context_options import granted_context
 from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps, may_defer
@@ -27,6 +29,8 @@ from nemo_overlap.plan.rules.nemo_quirks import why_not_fsdp
 from nemo_overlap.plan.search.candidates import Candidate, ContextFor, candidates
 
 _MEMORY_SAVERS = (Layout.recompute, Layout.recompute_layers, Layout.offload_layers)
+_SIZES: tuple[Setting[Any], ...] = (Layout.tp, Layout.pp, Layout.cp, Layout.ep, Layout.etp, Layout.fsdp)
+_MOST_MODEST = layout_pins(micro_batch_size=1, vp=1)  # wherever a layout is valid and fits, so is the one with these
 _NOT_FITTED = -1
 
 
@@ -68,6 +72,20 @@ def search(job: Job, hardware: Hardware, request: Request) -> Iterator[Layout]:
     yield from _ranked(job, hardware, request, as_configured)
 
 
+def usable_layouts(job: Job, hardware: Hardware, request: Request) -> Iterator[Layout]:
+    """Searches. Of a margin that nobody asked for, it gives up as much as it must to find anything."""
+    margins = [job] if job.spare_memory_gib else with_shrinking_margins(job, hardware.gpu)
+    if lenient := next((each for each in margins if has_layout(each, hardware, request)), None):
+        yield from search(lenient, hardware, request)
+
+
+def has_layout(job: Job, hardware: Hardware, request: Request) -> bool:
+    """Tells whether `search` finds anything. Where it does not, this is many times quicker."""
+    if not request.layout.without(_SIZES):  # a pinned recompute_layers, say, saves more at a higher VP
+        request = request.with_fallbacks(_MOST_MODEST)
+    return any(search(job, hardware, request))
+
+
 def _ranked(job: Job, hardware: Hardware, request: Request, context_for: ContextFor) -> Iterator[Layout]:
     rated, pins = with_rates(hardware.gpu), request.layout
     queue: list[_Entry] = []
@@ -79,9 +97,9 @@ def _ranked(job: Job, hardware: Hardware, request: Request, context_for: Context
                 overlaps, conflicts = expected_overlaps(job, hardware, request, layout, candidate.context)
                 deferred = layout.micro_batches(job) if may_defer(job, request) else 0
                 at_best = replace(overlaps, deferred_micro_batches=deferred)
-                step_s = _step_s(job, rated, layout, at_best, candidate.layer)
+                seconds = step_s(job, rated, layout, at_best, candidate.layer)
                 entry = _Entry(
-                    conflicts, step_s, candidate.position, fsdp, _NOT_FITTED, layout, overlaps, candidate.layer
+                    conflicts, seconds, candidate.position, fsdp, _NOT_FITTED, layout, overlaps, candidate.layer
                 )
                 heapq.heappush(queue, entry)
 
@@ -89,11 +107,11 @@ def _ranked(job: Job, hardware: Hardware, request: Request, context_for: Context
         for way, layout in enumerate(_ways_to_fit(job, hardware.gpu, entry.layout, entry.overlaps, pins)):
             same_layer = (layout.recompute == "selective") == (entry.layout.recompute == "selective")
             overlaps, _ = expected_overlaps(job, hardware, request, layout, entry.overlaps.context, fitted=True)
-            step_s = _step_s(job, rated, layout, overlaps, entry.layer if same_layer else None)
-            heapq.heappush(queue, entry._replace(step_s=step_s, way_to_fit=way, layout=layout))
+            seconds = step_s(job, rated, layout, overlaps, entry.layer if same_layer else None)
+            heapq.heappush(queue, entry._replace(step_s=seconds, way_to_fit=way, layout=layout))
 
-    def ahead_of(conflicts: bool, step_s: float) -> Iterator[Layout]:
-        while queue and (queue[0].conflicts, queue[0].step_s) < (conflicts, step_s):
+    def ahead_of(conflicts: bool, seconds: float) -> Iterator[Layout]:
+        while queue and (queue[0].conflicts, queue[0].step_s) < (conflicts, seconds):
             entry = heapq.heappop(queue)
             if entry.way_to_fit == _NOT_FITTED:
                 fit(entry)
@@ -110,17 +128,17 @@ def fit_to_memory(job: Job, hardware: Hardware, request: Request, layout: Layout
     """Adds the fewest recomputed or offloaded layers that fit, whichever is faster; none if none do or need to."""
     overlaps, rated = expected_overlaps(job, hardware, request, layout).overlaps, with_rates(hardware.gpu)
     ways = _ways_to_fit(job, hardware.gpu, layout, overlaps, request.layout)
-    return min(ways, key=lambda way: _step_s(job, rated, way, overlaps), default=layout)
+    return min(ways, key=lambda way: step_s(job, rated, way, overlaps), default=layout)
 
 
-def _step_s(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, layer: LayerTime | None = None) -> float:
+def step_s(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, layer: LayerTime | None = None) -> float:
     layer = layer or layer_time(job, gpu, layout, overlaps.tp, FITTED, overlaps.context)
     return step_from_layer(job, gpu, layout, overlaps, layer).step_s
 
 
 def _ways_to_fit(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, pins: Pins) -> Iterator[Layout]:
     def fitting(candidate: Layout) -> bool:
-        return fits(estimate_memory(job, gpu, candidate, overlaps), gpu)
+        return keeps_margin(job, gpu, estimate_memory(job, gpu, candidate, overlaps))
 
     def allowed(candidate: Layout) -> bool:
         keeps_pins = all(saver.of(candidate) == saver.of(layout) for saver in _MEMORY_SAVERS if saver in pins)
