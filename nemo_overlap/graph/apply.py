@@ -21,14 +21,15 @@ from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs, path_of
 from nemo_overlap.training.fields import graph_values
 from nemo_overlap.training.requeue import SaveBeforeStop
+from nemo_overlap.training.schedule_fields import write_schedule
 
 WRITTEN_BY_PLAN = history.Location("nemo_overlap", 0, None)
 
 # Fields that follow from a plan without being the target of a setting.
 MODEL_SEQ_LENGTH = Target("model", "seq_length")
 _RECOMPUTE_METHOD = Target("model", "recompute_method")
-_SYNTHETIC_SAMPLES = Target("data", "num_train_samples")
-FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, _RECOMPUTE_METHOD, _SYNTHETIC_SAMPLES)
+_SAMPLES = Target("data", "num_train_samples")
+FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, _RECOMPUTE_METHOD, _SAMPLES)
 
 
 def writing_as_plan() -> Any:
@@ -53,6 +54,8 @@ def apply_plan(graph: Any, plan: Plan) -> None:
             delattr(piece, target.field)
 
     with writing_as_plan():
+        if plan.job.plans_schedule:
+            write_schedule(plan.schedule, configs)
         for setting, target, value in graph_values(plan):
             if configs.piece(target) is None and value not in (None, setting.default):
                 raise JobError(_no_config(setting, target, value))
@@ -83,8 +86,10 @@ def _following_values(plan: Plan, configs: NemoConfigs) -> Iterator[tuple[Target
     yield MODEL_SEQ_LENGTH, plan.job.seq_length
     yield _RECOMPUTE_METHOD, "block" if plan.layout.recompute_layers else None
     max_steps = get(configs.trainer, "max_steps")
-    if is_a(configs.data, llm.MockDataModule) and has(configs.data, _SYNTHETIC_SAMPLES.field) and max_steps > 0:
-        yield _SYNTHETIC_SAMPLES, max_steps * plan.job.global_batch_size
+    # NeMo sizes real data for today's batch, which is too little for a run that began with a larger one.
+    extra = max(0, plan.job.extra_samples)
+    if (extra or is_a(configs.data, llm.MockDataModule)) and has(configs.data, _SAMPLES.field) and max_steps > 0:
+        yield _SAMPLES, max_steps * plan.job.global_batch_size + extra
 
 
 def hand_to_callback(graph: Any, settings: Pins) -> None:

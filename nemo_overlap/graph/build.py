@@ -1,5 +1,6 @@
 """Builds the `run.Partial` of one of our recipes."""
 
+import hashlib
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,7 +11,7 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers import AutoTokenizer, SentencePieceTokenizer
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
-from nemo.collections.llm.recipes.log.default import default_log, default_resume, tensorboard_logger
+from nemo.collections.llm.recipes.log.default import default_log, default_resume, tensorboard_logger, wandb_logger
 from nemo.collections.llm.recipes.optim.adam import distributed_fused_adam_with_cosine_annealing
 from nemo.collections.llm.recipes.precision import mixed_precision
 
@@ -21,17 +22,12 @@ from nemo_overlap.plan.blend import is_blend_file, prefix_of, read_blend
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.records.hardware import GPUS, Hardware, Precision
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.resolve import rehearsal_hardware, resolve
 from nemo_overlap.plan.rules.nemo_quirks import RUNS_FOLDER
 
-_BENCHMARK_STEPS = 50
-# NeMo sizes the data index by the step count, and builds it while the GPUs wait; its own default is over a million.
-_TRAINING_STEPS = 10_000
 _OPTIMIZER_PRECISION: dict[Precision, str] = {"fp16": "16-mixed", "fp32": "32"}
 _PRECISION_PLUGINS: dict[Precision, Any] = {
     "bf16": mixed_precision.bf16_mixed,
@@ -46,11 +42,11 @@ def build_recipe(recipe: Recipe, keys: Pins) -> Any:
     job, request = describe(recipe, keys)
     options = keys.laid_over(RunOptions())
     with writing_as_plan():
-        graph = _graph(recipe, job, options, keys.laid_over(Schedule()), callbacks_for(job, keys))
+        graph = _graph(recipe, job, options, callbacks_for(job, keys))
         if job.rehearsal:
             from nemo_overlap.graph.rehearsal_model import shrink  # a GPU run never loads the CPU stand-in
 
-            shrink(graph, job, options, keys.laid_over(Schedule()), fsdp=keys[Layout.fsdp])
+            shrink(graph, job, options, keys)
     apply_plan(graph, resolve(job, _hardware_until_the_node_knows(job), request, advise=False))
     return graph
 
@@ -61,7 +57,7 @@ def _hardware_until_the_node_knows(job: Job) -> Hardware:
     return Hardware(GPUS.get(job.gpu) or next(gpu for gpu in GPUS.values() if gpu.supports(job.precision)))
 
 
-def _graph(recipe: Recipe, job: Job, options: RunOptions, schedule: Schedule, callbacks: list[Any]) -> Any:
+def _graph(recipe: Recipe, job: Job, options: RunOptions, callbacks: list[Any]) -> Any:
     # Naming the vocabulary stops NeMo from padding it by TP, which would make it depend on the GPU.
     config = run.Config(getattr(llm, recipe.nemo_config), vocab_size=recipe.model.vocab, **recipe.model_settings)
     if options.token_dropping:
@@ -69,29 +65,34 @@ def _graph(recipe: Recipe, job: Job, options: RunOptions, schedule: Schedule, ca
         config.moe_pad_expert_input_to_capacity = True
     if job.deterministic:
         fdl.assign(config, deterministic_mode=True, cross_entropy_loss_fusion=False)
-    steps = schedule.max_steps or (_BENCHMARK_STEPS if job.synthetic_data else _TRAINING_STEPS)
     name = options.name or recipe.name
     log = default_log(dir=options.dir, name=name, tensorboard_logger=tensorboard_logger(name=name))
+    if options.wandb_project:
+        log.wandb = _wandb_logger(job, options.wandb_project, name)
     graph = run.Partial(
         llm.pretrain,
         model=run.Config(getattr(llm, recipe.nemo_model), config=config),
         data=_data(job, options),
-        trainer=_trainer(job, options, steps, callbacks),
+        trainer=_trainer(job, options, callbacks),
         log=log,
         resume=default_resume(),
         optim=distributed_fused_adam_with_cosine_annealing(
-            precision=_OPTIMIZER_PRECISION.get(job.precision, "bf16-mixed"),
-            max_lr=schedule.lr or recipe.lr,
-            warmup_steps=min(2000, steps // 10),
+            precision=_OPTIMIZER_PRECISION.get(job.precision, "bf16-mixed")
         ),
     )
-    if job.synthetic_data or job.rehearsal:
-        fdl.assign(graph.trainer, limit_val_batches=0, limit_test_batches=0)
     set_checkpoints(graph, job, options)
     return graph
 
 
-def _trainer(job: Job, options: RunOptions, steps: int, callbacks: list[Any]) -> Any:
+def _wandb_logger(job: Job, project: str, name: str) -> Any:
+    logger = wandb_logger(project=project, name=name)
+    logger.save_dir = name  # NeMo puts `dir` before it
+    if job.saves:  # each requeue continues the same W&B run
+        logger.id = hashlib.sha256(f"{job.recipe} {job.rehearsal} {job.run_dir}".encode()).hexdigest()[:16]
+    return logger
+
+
+def _trainer(job: Job, options: RunOptions, callbacks: list[Any]) -> Any:
     return run.Config(
         nl.Trainer,
         accelerator="gpu",
@@ -102,10 +103,7 @@ def _trainer(job: Job, options: RunOptions, steps: int, callbacks: list[Any]) ->
         ),
         plugins=_precision(job),
         callbacks=callbacks,
-        max_steps=steps,
-        val_check_interval=min(2000, steps),
-        limit_val_batches=32,
-        limit_test_batches=50,
+        limit_test_batches=0 if job.synthetic_data or job.rehearsal else 50,
         use_distributed_sampler=False,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 import fiddle as fdl
 import nemo_run as run
 from nemo import lightning as nl
+from nemo.collections.llm.recipes.log.default import default_log
 
 from nemo_overlap.graph.pieces import note_of
 from nemo_overlap.plan.findings import Finding, error, warning
@@ -78,3 +79,6 @@ def checkpoint_findings(graph: Any) -> Iterator[Finding]:
             "checkpoints are kept. Set the fields of the recipe's own instead, as in log.log_dir=/runs."
         )
         yield warning("stock-checkpoints", message)
+    if is_a(saver, SaveByStep) and get(saver, "filename") != default_log().ckpt.filename and not get(saver, "save_top_k"):
+        message = "log.ckpt.filename names only the checkpoints of save_top_k, which is 0. The others are named step=N."
+        yield warning("filename-ignored", f"{message} Drop that override.")

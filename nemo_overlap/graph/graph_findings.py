@@ -9,11 +9,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from nemo.collections import llm
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
+from nemo_overlap.graph.checkpoints import checkpoint_findings
 from nemo_overlap.graph.pieces import callbacks_of
 from nemo_overlap.plan.findings import Finding, error, suggest, warning
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.rules.starting_point import starting_point_errors
 from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs
@@ -23,6 +25,8 @@ def graph_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
     yield from _strategy_findings(configs)
     yield from _callback_findings(graph, configs)
     yield from _fine_tuning_errors(configs)
+    yield from checkpoint_findings(graph)
+    yield from starting_point_errors(str(get(get(get(graph, "resume"), "restore_config"), "path", "")))
 
 
 def _fine_tuning_errors(configs: NemoConfigs) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from typing import Any
 from nemo_overlap.graph.apply import apply_plan
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.graph.carry_over import carry_over
+from nemo_overlap.graph.pieces import require_configs
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.records.job import Job
@@ -12,10 +13,16 @@ from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.schedule import Schedule
+from nemo_overlap.plan.rules.schedule import schedule_pins
+from nemo_overlap.training.schedule_fields import changed_since
 
 
 def apply_nodes_plan(graph: Any, node: Node, job: Job, request: Request) -> Plan:
     """Resolves the job for this node. One of our recipes is then given that plan, and what a resumed run keeps."""
+    if job.plans_schedule:  # a plugin after ours may have changed it
+        planned = schedule_pins(job, request).laid_over(Schedule())
+        request = request.with_pins(changed_since(planned, require_configs(graph)))
     plan = node.plan(job, request.with_environment_of(node.task.request))
     if job.recipe:
         if node.resume_state:

@@ -20,6 +20,7 @@ from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.recipes import RECIPES
 from nemo_overlap.training.access import build_if_config, get
@@ -27,6 +28,7 @@ from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs, path_of
 from nemo_overlap.training.fields import read_layout, read_overlap_settings
 from nemo_overlap.training.observe import amend_job, read_job
+from nemo_overlap.training.schedule_fields import as_overrides, read_schedule
 
 
 class Reading(NamedTuple):
@@ -53,7 +55,7 @@ def read_recipe(graph: Any, defaults: Pins) -> Reading:
         request = request.with_fallbacks(pins)
     else:
         job = (defaults.only([Job.gpu]) | request.pins).laid_over(job)
-        request = request.with_fallbacks(layout)
+        request = request.with_fallbacks(layout | read_schedule(configs))
     if callbacks_of(graph, MegatronTokenDropCallback):
         job = replace(job, config=replace(job.config, moe_pad_expert_input_to_capacity=True))
     return Reading(replace(job, run_dir=_run_dir(graph)), request, list(graph_findings(graph, configs)), user_fields)
@@ -71,13 +73,16 @@ def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fi
     fixed: list[Setting[Any]] = [Job.seq_length, Job.precision, Job.grad_reduce_in_fp32]
     changed = [setting for setting in fixed if setting.of(seen) != setting.of(by_keys)]
     overrides = in_graph.only([*overridden_settings(user_fields), *changed])
+    schedule = read_schedule(require_configs(graph))
+    overridden = schedule.only([*overridden_settings(user_fields), Schedule.lr_schedule])
+    overrides |= as_overrides(overridden, schedule, note.keys[Schedule.lr_schedule])
     job, request = describe(recipe, given | note.keys | overrides)
 
     job = amend_job(job, require_configs(graph), seen.adapters)
     job = job.configured_with(Pins.from_record(RecipeSettings(), AS_IN_THE_RECIPE))  # those are the plan's to choose
     model_seq_length = job.model_seq_length if path_of(MODEL_SEQ_LENGTH) in user_fields else None
     job = replace(job, model_seq_length=model_seq_length, saves=bool(get(get(graph, "log"), "ckpt")))
-    return job, request.pins
+    return replace(job, restores=bool(get(get(graph, "resume"), "restore_config"))), request.pins
 
 
 def _read_sizes(configs: NemoConfigs, defaults: Pins) -> Pins:

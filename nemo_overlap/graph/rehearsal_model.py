@@ -7,6 +7,8 @@ import nemo_run as run
 import torch
 
 from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.rehearsal.data import CountingData
@@ -15,8 +17,7 @@ from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
 
-_STEPS = 20
-_LEARNING_RATE = 1e-2
+_VALIDATION_BATCHES = 2
 _NEEDS_A_GPU = (
     *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
     *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
@@ -25,29 +26,26 @@ _NEEDS_A_GPU = (
 )
 
 
-def shrink(graph: Any, job: Job, options: RunOptions, schedule: Schedule, fsdp: bool) -> None:
+def shrink(graph: Any, job: Job, options: RunOptions, keys: Pins) -> None:
     _shrink_model(graph.model.config, job, options)
     if job.emulated:
-        _use_the_emulated_gpu(graph, None if fsdp else options.seed)  # FSDP draws the weights as it shards each layer
+        # FSDP draws the weights as it shards each layer.
+        _use_the_emulated_gpu(graph, None if keys[Layout.fsdp] else options.seed)
     else:
         _use_the_cpu(graph, options.seed)
 
     if job.synthetic_data:
         fdl.update_callable(graph.data, CountingData)
-    else:
-        graph.data.split = "100,0,0"  # a small file has too few documents to share out
+    else:  # a small file has too few documents for NeMo's shares
+        graph.data.split = "90,10,0" if keys[Schedule.validate_every] else "100,0,0"
     fdl.assign(graph.data, num_workers=0, pin_memory=False)
 
-    trainer, steps = graph.trainer, schedule.max_steps or _STEPS
+    trainer = graph.trainer
     fdl.update_callable(trainer, RehearsalTrainer)
-    fdl.assign(trainer, max_steps=steps, val_check_interval=steps, logger=False)
-    fdl.assign(trainer, enable_progress_bar=False, enable_model_summary=False)
+    fdl.assign(trainer, logger=False, enable_progress_bar=False, enable_model_summary=False)
+    trainer.limit_val_batches = _VALIDATION_BATCHES
     trainer.callbacks.append(run.Config(Progress))
     graph.log.tensorboard = None
-
-    lr = schedule.lr or _LEARNING_RATE
-    graph.optim.config.lr = lr
-    fdl.assign(graph.optim.lr_scheduler, warmup_steps=0, min_lr=lr / 10)
 
 
 def _shrink_model(config: Any, job: Job, options: RunOptions) -> None:

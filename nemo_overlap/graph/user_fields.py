@@ -9,13 +9,15 @@ from nemo_overlap.graph.pieces import require_configs
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
 from nemo_overlap.recipes import RECIPES
 from nemo_overlap.training.access import explicit_arguments
 from nemo_overlap.training.configs import NemoConfigs, path_of
 from nemo_overlap.training.recipe_note import RecipeNote
 
-_WRITTEN_SETTINGS = (*settings_of(Job), *settings_of(Layout), *settings_of(RecipeSettings))
+_WRITTEN_SETTINGS = (*settings_of(Job), *settings_of(Layout), *settings_of(RecipeSettings), *settings_of(Schedule))
+_OF_THE_SCHEDULE = {target for setting in settings_of(Schedule) for target in setting.targets}
 
 
 def find_user_fields(configs: NemoConfigs, note: RecipeNote) -> list[str]:
@@ -32,10 +34,10 @@ def find_user_fields(configs: NemoConfigs, note: RecipeNote) -> list[str]:
     def overridden(target: Target) -> bool:
         piece = configs.piece(target)
         if target.field not in explicit_arguments(piece):
-            return False
+            return target in _OF_THE_SCHEDULE  # a factory states all of those, so the user has replaced the piece
         if entries := piece.__argument_history__.get(target.field):
             return bool(entries[-1].location != WRITTEN_BY_PLAN)
-        if note.user_fields is not None:
+        if note.user_fields is not None and target not in _OF_THE_SCHEDULE:  # which older notes leave out
             return False  # submitted before: the note is complete, and the rest is that submission's plan
         return bool(configs.read(target) != untouched().read(target))
 

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import Any
 
-from nemo_overlap.plan.findings import JobError, error
+from nemo_overlap.plan.findings import JobError, error, raise_errors
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.job import FULL_PRECISION, MAX_GPUS, Job, Model
 from nemo_overlap.plan.records.layout import Layout, layout_pins
@@ -14,7 +15,12 @@ from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.setting import Setting
+from nemo_overlap.plan.rules.starting_point import starting_point_errors
 from nemo_overlap.plan.search.layout_choice import FOR_THE_REHEARSAL
+
+_REHEARSAL_LR = 1e-2
+_NEED_CHECKPOINTS: tuple[Setting[Any], ...] = (RunOptions.keep_last, RunOptions.keep_every, RunOptions.resume_step)
 
 
 def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
@@ -50,11 +56,16 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
             use_sharp=keys.get(RunOptions.sharp),
         ),
     )
+    if not by_default.saves and (idle := keys.only(_NEED_CHECKPOINTS)):
+        raise JobError(
+            error("bad-value", f"{idle} needs checkpoints, and this job saves none. Add save_every, or drop that.")
+        )
     job = keys.laid_over(by_default).on_nodes(num_nodes)
     return _rehearsal_of(job, keys) if job.rehearsal else (job, Request(keys))
 
 
 def _check_combination(recipe: Recipe, keys: Pins) -> None:
+    raise_errors(list(starting_point_errors(keys[RunOptions.restore_from])))
     for source in (RunOptions.data_path, RunOptions.restore_from):
         if source in keys and RunOptions.tokenizer not in keys:
             message = (
@@ -99,6 +110,7 @@ def _rehearsal_of(job: Job, keys: Pins) -> tuple[Job, Request]:
         precision=precision,
         grad_reduce_in_fp32=precision == FULL_PRECISION,
         variants=(),
+        recipe_lr=_REHEARSAL_LR,
         deferral_limit=3 if job.deferral_limit else None,  # under the micro-batch count, so that both paths run
         config=replace(job.config, attention_dropout=0.0, hidden_dropout=0.0),
         te_layers=job.emulated,

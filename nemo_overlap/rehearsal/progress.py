@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.loggers import WandbLogger
 
 from nemo_overlap.emulator.device import issued
 from nemo_overlap.plan.records.plan import Plan
@@ -34,6 +35,16 @@ class Progress(Callback):
             print(
                 f"step {trainer.global_step}/{trainer.max_steps}  loss: {loss:.4f}  grad norm: {norm:.4f}", flush=True
             )
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero and not trainer.sanity_checking and "val_loss" in trainer.callback_metrics:
+            loss = float(trainer.callback_metrics["val_loss"])
+            print(f"step {trainer.global_step}/{trainer.max_steps}  validation loss: {loss:.4f}", flush=True)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for logger in trainer.loggers:
+            if trainer.is_global_zero and isinstance(logger, WandbLogger):
+                logger.experiment.finish()  # a forked rank runs no exit handlers
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         plans = _plans(trainer)

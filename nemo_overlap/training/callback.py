@@ -10,19 +10,29 @@ from nemo.utils import logging
 
 from nemo_overlap.node.agreement import Vote, require_agreement
 from nemo_overlap.node.handoff import Node
-from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
+from nemo_overlap.node.run_record import Record
+from nemo_overlap.plan.findings import Finding, JobError, error, raise_errors, warning
 from nemo_overlap.plan.keys import CALLBACK_KEYS, user_pins
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Mode, Request
 from nemo_overlap.plan.records.setting import settings_of
-from nemo_overlap.training import context, fields, gradient_sync, optimizer_state, ranks, userbuffers
+from nemo_overlap.training import (
+    context,
+    fields,
+    gradient_sync,
+    optimizer_state,
+    ranks,
+    recording,
+    schedule_fields,
+    userbuffers,
+)
 from nemo_overlap.training.access import explicit_arguments, get
 from nemo_overlap.training.configs import NemoConfigs, live_configs, saved_configs
 from nemo_overlap.training.live_plan import BeforeTheTrainer, resolve_live
+from nemo_overlap.training.rates import PlannedRates, unknown_rates
 from nemo_overlap.training.recipe_note import RecipeNote
-from nemo_overlap.training.recording import record_run
 
 # A saved model with one of these fails at another PP size, or without userbuffers or TE's random-number tracker.
 _FOR_THIS_RUN_ONLY = (
@@ -88,6 +98,8 @@ class CommOverlapCallback(Callback):
         self._mode: Mode = "callback" if recipe is None else "tuned"
         self._on_configs: tuple[weakref.ref[Any], Pins] | None = None
         self._context_parallelism = context.ContextParallelism()
+        self._rates: PlannedRates | None = None
+        self._record: Record | None = None  # until it is saved
         self.plan: Plan | None = None
 
         note, node = RecipeNote.from_dict(recipe or {}), Node.of_this_process()
@@ -117,12 +129,12 @@ class CommOverlapCallback(Callback):
 
         if self.plan is None or self.plan.fingerprint != plan.fingerprint:
             logging.info(f"nemo-overlap: {plan}")
-            for finding in findings:
-                if finding.level == "warning":
-                    logging.warning(f"nemo-overlap: {finding}")
+            _log_warnings(findings)
         self.plan = plan
         fields.write_to_live_configs(plan, configs)
         fields.write_to_live_configs(plan, saved_configs(model))
+        if plan.job.plans_schedule:
+            schedule_fields.write_live_schedule(plan.schedule, configs)
         self._context_parallelism.prepare(plan, configs, model)
         # Without us in the saved trainer, a checkpoint's context loads where this package is not installed.
         saved = get(trainer, "__io__")
@@ -138,13 +150,32 @@ class CommOverlapCallback(Callback):
         if chunks and self.plan:
             _repair_gradient_sync(self.plan, chunks)
             _keep_out_of_checkpoints(self.plan, pl_module)
+        self._rates = PlannedRates(trainer)
         if self.plan:
             optimizer_state.prepare(trainer, self.plan)  # Lightning loads it next
 
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._rates:
+            self._rates.note_checkpoint(checkpoint)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.plan and trainer.is_global_zero:
+        if not (self.plan and self._rates):
+            return
+        loaded = self._rates.loaded(trainer)
+        if trainer.ckpt_path and self._mode == "tuned":
+            _log_warnings(self._rates.restore(trainer, unknown_rates(self.plan, recording.resume_state_of(trainer))))
+        elif trainer.ckpt_path:
+            _log_warnings(self._rates.compare(trainer))
+        if trainer.is_global_zero:
+            recording.leave_record_in_place()
             note, node, _ = self._before
-            record_run(self.plan, live_configs(trainer, pl_module), note.keys, node.probe if node else None)
+            configs = live_configs(trainer, pl_module)
+            self._record = recording.make_record(self.plan, configs, note.keys, node.probe if node else None, loaded)
+            if not trainer.ckpt_path:  # a job that fails to resume must leave the run's record as it was
+                self._save_record(trainer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._save_record(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         # The last step's weights are gathered only by a next forward pass, which a later stage would not wait for.
@@ -172,6 +203,11 @@ class CommOverlapCallback(Callback):
         """Frees the userbuffers now. They otherwise serve every stage, and go when the process ends."""
         userbuffers.release()
 
+    def _save_record(self, trainer: Any) -> None:
+        if self._record:
+            recording.save_record(self._record, trainer)
+            self._record = None
+
     def _start(self, model: Any) -> None:
         if self.plan and self.plan.overlap.tp_comm_overlap:
             userbuffers.acquire(self.plan, model.config.params_dtype)
@@ -188,6 +224,12 @@ class CommOverlapCallback(Callback):
         return Request(self._on_configs[1] | self._arguments, self._mode)
 
 
+def _log_warnings(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.level == "warning":
+            logging.warning(f"nemo-overlap: {finding}")
+
+
 def _repair_gradient_sync(plan: Plan, chunks: Any) -> None:
     overlap = plan.overlap
     if overlap.overlap_grad_reduce and overlap.defer_embedding_wgrad_compute:
@@ -201,6 +243,7 @@ def _repair_gradient_sync(plan: Plan, chunks: Any) -> None:
 
 def _keep_out_of_checkpoints(plan: Plan, model: Any) -> None:
     """Removes this run's settings from NeMo's record of the model, once every chunk has been built from it."""
+    schedule_fields.keep_out_of_checkpoints(model)
     saved = saved_configs(model).config
     names = set(_FOR_THIS_RUN_ONLY)
     if plan.job.rehearsal:

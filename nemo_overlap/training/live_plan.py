@@ -14,6 +14,7 @@ from nemo.utils import AppState
 
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import node_name, probe
+from nemo_overlap.node.run_record import read_record
 from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import KEYS, MATHEMATICS
@@ -26,19 +27,23 @@ from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resume import resolve_resumed
 from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.schedule import schedule_pins
 from nemo_overlap.plan.rules.variables import CONNECTIONS
 from nemo_overlap.recipes import RECIPES
 from nemo_overlap.training import context, ranks
 from nemo_overlap.training.access import get
 from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.continuity import continuity_findings
 from nemo_overlap.training.fields import read_layout
 from nemo_overlap.training.observe import amend_job, read_global_batch_size, read_job
 from nemo_overlap.training.plan_changes import differences, with_planned_reasons
 from nemo_overlap.training.recipe_note import RecipeNote
-from nemo_overlap.training.recording import resume_state_of
+from nemo_overlap.training.recording import resume_state_of, resumed_folder
+from nemo_overlap.training.schedule_fields import changed_since, read_schedule
 from nemo_overlap.training.userbuffers import te_version
 
 _NCCL_OPTIONS = ("min_ctas", "max_ctas", "cga_cluster_size", "net_name", "is_high_priority_stream")
@@ -62,11 +67,12 @@ def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: Bef
     trainer, node = configs.trainer, before.node
     applied = _applied_plan(before, request)
     job = request.pins.laid_over(_live_job(configs, model, before.note, applied))
-    observed = _observed_pins(job, configs)
+    observed = _observed_pins(job, configs, before.note)
     if applied:
         observed = with_planned_reasons(observed, applied)
     else:
         observed |= observed.only(key for key in KEYS.values() if key in before.note.keys).because(SET_BY_USER)
+    observed |= _schedule_pins(job, configs, before.note, applied)
     request = request.with_fallbacks(before.note.keys | observed)
     if node:
         request = request.with_environment_of(node.task.request)
@@ -80,6 +86,8 @@ def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: Bef
     plan = resolve_resumed(job, replace(hardware, split_tp_group=split), request, resume_state)
     if applied:
         plan = plan.with_findings(*differences(applied, plan))
+    if plan.ok and (folder := resumed_folder(trainer)) and (record := read_record(folder)):
+        plan = plan.with_findings(*continuity_findings(record, job, configs, request.pins[RunOptions.data_path]))
     return plan.with_findings(
         *_late_environment(plan, request, booted=bool(node and node.in_time)),
         *_nccl_file_findings(get(configs.strategy, "nccl_communicator_config_path")),
@@ -118,13 +126,24 @@ def _live_job(configs: NemoConfigs, model: Any, note: RecipeNote, applied: Plan 
     )
 
 
-def _observed_pins(job: Job, configs: NemoConfigs) -> Pins:
+def _observed_pins(job: Job, configs: NemoConfigs, note: RecipeNote) -> Pins:
     """Pins all that it is too late to choose: the mathematics, the layout, and the settings of one of our recipes."""
     pins = Pins.from_record(job, AS_IN_THE_RECIPE).only(MATHEMATICS) | read_layout(configs)
     pins = pins.pin(RunOptions.token_dropping, bool(job.config.moe_pad_expert_input_to_capacity), AS_IN_THE_RECIPE)
     if job.recipe:
+        pins = Pins.from_record(note.keys.laid_over(RunOptions()), AS_IN_THE_RECIPE).only(MATHEMATICS) | pins
         pins |= Pins.from_record(job.config, AS_IN_THE_RECIPE).only(settings_of(RecipeSettings)).without_none()
     return pins
+
+
+def _schedule_pins(job: Job, configs: NemoConfigs, note: RecipeNote, applied: Plan | None) -> Pins:
+    """Pins the length and the shape, for which it is too late, and the rates that somebody has chosen."""
+    if not job.plans_schedule:
+        return read_schedule(configs)
+    pins = applied.pins() if applied else schedule_pins(*describe(RECIPES[note.name], note.keys))
+    chosen = [each for each in settings_of(Schedule) if each in pins and pins.why(each).origin]
+    changed = changed_since(pins.laid_over(Schedule()), configs).without([Schedule.validate_every])
+    return pins.only([*chosen, Schedule.max_steps, Schedule.lr_schedule]) | changed
 
 
 def _inspect_hardware(node: Node | None, job: Job) -> tuple[Hardware, str | None]:

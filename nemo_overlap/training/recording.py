@@ -1,61 +1,133 @@
-"""Writes the run's record, and reads it back when the trainer resumes."""
+"""Writes the run's record from the live trainer, and reads it back when the trainer resumes."""
 
 import sys
+from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.loggers import WandbLogger
 from nemo.utils import AppState, logging
 
 from nemo_overlap import __version__
 from nemo_overlap.node.probe import Probe
-from nemo_overlap.node.run_record import read_resume_state, write_record
+from nemo_overlap.node.run_record import (
+    Record,
+    history_entry,
+    progress_at,
+    read_record,
+    read_resume_state,
+    write_record,
+)
 from nemo_overlap.plan.keys import MATHEMATICS
+from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import settings_of
-from nemo_overlap.plan.resume import ResumeState
+from nemo_overlap.plan.resume import Progress, ResumeState
 from nemo_overlap.run_files import RECORD_FILE
-from nemo_overlap.training.access import explicit_arguments, get
 from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.continuity import blend_of, changes_between, describe_trainer
+from nemo_overlap.training.rates import Rates, live_rates
+from nemo_overlap.training.schedule_fields import in_our_terms
 
 _LIBRARIES = ("nemo-toolkit", "nemo-run", "megatron-core", "lightning", "torch", "transformer-engine")
+_WHERE = (Job.gpu, Job.num_nodes, Job.gpus_per_node)
+
+
+def resumed_folder(trainer: Any) -> Path | None:
+    """Returns the run's folder, if the trainer resumes from a checkpoint."""
+    folder = AppState().log_dir
+    return Path(folder) if folder and trainer.ckpt_path and trainer.state.fn == "fit" else None
 
 
 def resume_state_of(trainer: Any) -> ResumeState | None:
-    folder = AppState().log_dir
-    return read_resume_state(folder, Path(trainer.ckpt_path)) if folder and trainer.ckpt_path and trainer.state.fn == "fit" else None
+    folder = resumed_folder(trainer)
+    return read_resume_state(folder, Path(trainer.ckpt_path)) if folder else None
 
 
-def record_run(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | None) -> None:
-    """Writes the record. Of the environment it holds only the plan's variables, so no token or key gets into it."""
-    if not (folder := AppState().log_dir):
-        return
-    # NeMo is about to move the last attempt's files into a folder of their own, and the record must stay.
+def leave_record_in_place() -> None:
+    """NeMo is about to move the last attempt's files into a folder of their own, and the record must stay."""
     AppState().files_to_move = [path for path in AppState().files_to_move or () if Path(path).name != RECORD_FILE]
-    max_steps = configs.trainer.max_steps
-    in_force = keys | plan.pins()
-    in_force = in_force.pin(Schedule.max_steps, max_steps if max_steps > 0 else None)
-    in_force = in_force.pin(Schedule.lr, get(configs.optimizer, "lr") or None)
-    mathematics = {setting.name: in_force.get(setting) for setting in MATHEMATICS}
+
+
+def make_record(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | None, loaded: Rates) -> Record:
+    """Describes a trainer that is about to take its first step. `loaded` has the rates that its checkpoint had.
+
+    Of the environment it holds only the plan's variables, so no token or key gets into it.
+    """
     planned = plan.to_dict()
     # A plan does not show what is unset. A resumed run must know that it was.
     planned["layout"] |= {setting.name: None for setting in settings_of(Layout) if setting.of(plan.layout) is None}
-    content = {
+    record = {
         "plan": planned,
-        "mathematics": mathematics | {"blend": explicit_arguments(configs.data).get("paths")},
+        "mathematics": _mathematics(plan, configs, keys),
+        **describe_trainer(plan.job, configs),
+        RunOptions.restore_from.name: keys[RunOptions.restore_from],
         "hardware": probe.to_dict() if probe else None,
         "versions": {"nemo-overlap": __version__, "python": sys.version.split()[0], **_versions()},
     }
+    folder = resumed_folder(configs.trainer)
+    earlier = read_record(folder) if folder else None
+    if earlier:
+        record |= {name: earlier[name] for name in ("bound_to", RunOptions.restore_from.name) if name in earlier}
+    return record | {"history": _history(record, earlier, loaded, configs.trainer.global_step, plan.job)}
+
+
+def save_record(record: Record, trainer: Any) -> None:
+    if record["plan"]["recipe"]:  # NeMo's WandbPlugin logs what the login node knew, and not what is in force
+        for logger in (each for each in trainer.loggers if isinstance(each, WandbLogger)):
+            logger.log_hyperparams(_comparable(record) | record["plan"]["settings"])
+    if not (folder := AppState().log_dir):
+        return
     try:
-        write_record(folder, content)
+        write_record(folder, record)
     except OSError as problem:
         logging.warning(
             f"nemo-overlap: warning [record-not-written] Training goes on without a record in {folder}: {problem}. "
-            "To resume, pin this run's layout, bucket_size and global_batch_size."
+            "To resume, give the same keys again, and global_batch_size."
         )
+
+
+def _mathematics(plan: Plan, configs: NemoConfigs, keys: Pins) -> Record:
+    planned = keys | plan.pins()
+    values = {setting.name: planned.get(setting) for setting in MATHEMATICS} | live_rates(configs.trainer)._asdict()
+    values[Schedule.max_steps.name] = configs.trainer.max_steps
+    values[Schedule.lr_schedule.name] = planned.get(Schedule.lr_schedule) or values[Schedule.lr_schedule.name]
+    values |= {each.name: in_our_terms(each, values[each.name]) for each in settings_of(Schedule) if each.kept}
+    if plan.job.recipe:
+        values[RunOptions.seed.name] = keys[RunOptions.seed]
+        values[RunOptions.token_dropping.name] = bool(plan.job.config.moe_pad_expert_input_to_capacity)
+    return values | {"blend": blend_of(configs)}
+
+
+def _history(record: Record, earlier: Record | None, loaded: Rates, step: int, job: Job) -> list[Record]:
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    if earlier is None:
+        return [
+            history_entry(Progress().at(step, job.global_batch_size, job.seq_length), record["mathematics"], {}, now)
+        ]
+    history: list[Record] = earlier["history"]
+    # The checkpoint knows best what the run had: the record may be of a later step.
+    before = _comparable(earlier) | {name: value for name, value in loaded._asdict().items() if value is not None}
+    changes = changes_between(before, _comparable(record))
+    if not changes and step >= history[-1]["step"]:
+        return history
+    return [*history, history_entry(progress_at(history, step), record["mathematics"], changes, now)]
+
+
+def _comparable(record: Record) -> Record:
+    """Flattens the values whose changes the history lists."""
+    plan, bucket_size = record["plan"], OverlapSettings.bucket_size.name
+    where = {setting.name: plan[setting.name] for setting in _WHERE} | {bucket_size: plan["settings"][bucket_size]}
+    defaults = {each.name: each.default for each in (RunOptions.seed, RunOptions.token_dropping)}  # null in format 1
+    stated = {name: value for name, value in record["mathematics"].items() if value is not None or name not in defaults}
+    flat: Record = where | plan["layout"] | defaults | stated | record.get("fields", {})
+    return flat
 
 
 def _versions() -> dict[str, str | None]:

@@ -88,6 +88,11 @@ class SaveByStep(nl.ModelCheckpoint):
             self._deleter.shutdown()
             self._deleter = None
 
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Lightning counts a batch as completed only after its save, so each resume would put validation a step later.
+        batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+        batches["completed"] = batches["processed"]
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._being_saved.name:  # or a script has called `trainer.save_checkpoint`
             for seeded in (callback for callback in trainer.callbacks if isinstance(callback, Seeded)):

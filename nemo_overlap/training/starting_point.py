@@ -38,7 +38,7 @@ class StartingPoint(Callback):
         theirs, ours = get(source, "tokenizer"), trainer.datamodule.tokenizer
         if theirs is None:
             raise _refuse(f"{folder} names no tokenizer to compare the data's with. Import it again, with its own.")
-        if _signature(theirs) != _signature(ours):
+        if tokenizer_signature(theirs) != tokenizer_signature(ours):
             raise _refuse(
                 f"{folder} has a tokenizer of {theirs.vocab_size} tokens, which is not the data's ({ours.vocab_size} "
                 "tokens). Set tokenizer to the checkpoint's, and tokenise the data with it."
@@ -47,9 +47,10 @@ class StartingPoint(Callback):
         config.seq_length = pl_module.__io__.config.seq_length = max(config.seq_length, source.config.seq_length)
 
 
-def _signature(tokenizer: Any) -> tuple[int, list[int] | None]:
-    tokens = list(tokenizer.text_to_ids(_PROBE_TEXT)) if hasattr(tokenizer, "text_to_ids") else None
-    return tokenizer.vocab_size, tokens
+def tokenizer_signature(tokenizer: Any) -> list[int]:
+    """Returns its size, and the tokens of a sample text."""
+    tokens = tokenizer.text_to_ids(_PROBE_TEXT) if hasattr(tokenizer, "text_to_ids") else ()
+    return [tokenizer.vocab_size, *map(int, tokens)]
 
 
 def _refuse(message: str) -> JobError:

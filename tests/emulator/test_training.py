@@ -174,7 +174,7 @@ def test_nemo_cannot_resume_under_fsdp(factory, tmp_path):
     keys = dict(FSDP, dir=tmp_path, save_every=2, max_steps=4)
     with pytest.raises(RuntimeError, match="status -9"):
         emulated(factory, allow_it_and_kill, **keys)
-    assert list(tmp_path.rglob("step=1-last/*.distcp"))
+    assert list(tmp_path.rglob("step=2/*.distcp"))
     try:
         resumed = emulated(factory, allow_fsdp_to_save, **keys).losses
     except RuntimeError:

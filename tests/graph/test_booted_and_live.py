@@ -9,7 +9,6 @@ from nemo_overlap import CommOverlapCallback
 from nemo_overlap.node import boot
 from nemo_overlap.node.handoff import NODE_VARIABLE, Node
 from nemo_overlap.node.probe import Probe
-from nemo_overlap.node.run_record import write_record
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
@@ -20,6 +19,7 @@ from tests.support import te
 from tests.support.driver import ANSWERS
 from tests.support.live import be_on, connected, landing_on
 from tests.support.plans import codes, job_and_request, message, plan_of
+from tests.support.records import leave_run
 
 
 @pytest.fixture(autouse=True)
@@ -103,11 +103,8 @@ def test_a_value_that_a_checkpoint_needs_is_no_warning():
 
 
 def test_exec_and_submission_give_a_resumed_run_the_same_recipe(monkeypatch, tmp_path):
-    before = plan_of(tp=8)
-    (tmp_path / "llama3_70b_perf/checkpoints/step=9-last").mkdir(parents=True)
-    mathematics = dict(global_batch_size=256, seq_length=8192, precision="bf16", seed=7, lr=1e-5)
-    mathematics |= dict(data_path="/data/web", tokenizer="/models/llama")
-    write_record(tmp_path / "llama3_70b_perf", {"plan": before.to_dict(), "mathematics": mathematics})
+    mathematics = dict(global_batch_size=256, seed=7, lr=1e-5, data_path="/data/web", tokenizer="/models/llama")
+    leave_run(tmp_path / "llama3_70b_perf", plan_of(tp=8, **mathematics), **mathematics)
     keys = dict(dir=str(tmp_path), save_every=10, num_nodes=8)
     submitted = landing_on("b200", llama3_70b_perf(**keys), monkeypatch)
 

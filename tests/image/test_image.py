@@ -80,7 +80,7 @@ def test_the_readmes_job_is_preempted_saves_and_finishes(image, cluster, tmp_pat
         job_id = cluster.last_job()
         assert job_id != earlier, said.read_text()
         cluster.while_running(job_id, lambda: any(runs.glob(f"*/{preempt.WAITING}")))
-        assert [path.name for path in runs.glob("*/checkpoints/*-last")] == ["step=2-last"]
+        assert [path.name for path in runs.glob("*/checkpoints/*-last")] == ["step=3-last"]
         cluster.preempt()
         state = cluster.final_state(job_id)
         status = nemo.wait(timeout=120)

@@ -27,12 +27,17 @@ NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_p2p_comm=False, defer_embed
 class Recorder(Callback):
     def __init__(self, folder):
         self.folder = folder
-        self.seen = {"losses": [], "norms": [], "collecting": []}
+        self.seen = {"losses": [], "norms": [], "collecting": [], "rates": []}
 
     def on_train_start(self, *_):
         with get_cuda_rng_tracker().fork():
             tracked = torch.rand(1).item()
         self.seen["random"] = [random.random(), torch.rand(1).item(), tracked]
+
+    def on_train_batch_start(self, trainer, *_):
+        groups = trainer.optimizers[0].param_groups
+        self.seen["rates"].append(groups[0]["lr"])
+        self.seen["decays"] = sorted({group["weight_decay"] for group in groups})
 
     def on_train_batch_end(self, trainer, *_):
         self.seen["losses"].append(float(trainer.callback_metrics["reduced_train_loss"]))
@@ -64,6 +69,10 @@ class Run:
     @property
     def norms(self):
         return self.ranks[0]["norms"]
+
+    @property
+    def rates(self):
+        return self.ranks[0]["rates"]
 
     @property
     def issued(self):

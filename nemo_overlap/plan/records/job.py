@@ -131,6 +131,10 @@ class Job:
     saves: bool = False  # it writes checkpoints, and resumes from them
     restores: bool = False  # it starts from another checkpoint's weights
 
+    # From a resumed run's record: what it has trained, less what its steps would come to at today's batch.
+    extra_samples: int = 0
+    extra_tokens: int = 0
+
     # From the framework's configs, and the executor.
     model_seq_length: int | None = None  # None: the same as the data's
     adapters: bool = False  # LoRA and its kin: most weights are frozen
@@ -149,6 +153,11 @@ class Job:
     @property
     def fp8(self) -> bool:
         return self.precision == "fp8" or self.precision == "mxfp8"
+
+    @property
+    def plans_schedule(self) -> bool:
+        """Whether the plan chooses the schedule. Another recipe has its own, as has a job saved without `recipe_lr`."""
+        return self.recipe_lr is not None
 
     @property
     def without_gpu(self) -> bool:

@@ -1,9 +1,17 @@
 """The keys that shape the recipe's graph or its launch. Those that a rule reads are fields of `Job`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from nemo_overlap.plan.parsing.values import boolean, count, spans, text
 from nemo_overlap.plan.records.setting import Setting, declares_settings, setting
+
+
+def _project(value: Any) -> str:
+    name = text(value)
+    if len(name) > 128 or set(name) & set("/\\#?%:"):
+        raise ValueError("must be at most 128 characters, without / \\ # ? % or a colon. WANDB_ENTITY names the team")
+    return name
 
 
 @declares_settings
@@ -29,7 +37,7 @@ class RunOptions:
     resume_step: Setting[int | None] = setting(
         None, count(1, 2**31), doc="Go back to the checkpoint of this step", when_unset="The newest"
     )
-    wandb_project: Setting[str | None] = setting(None, text, doc="Log to this project of Weights & Biases")
+    wandb_project: Setting[str | None] = setting(None, _project, doc="Log to this project of Weights & Biases")
     save_lead_s: Setting[int | None] = setting(
         None,
         count(0, 86_400),

@@ -1,46 +1,124 @@
 """Decides a run's length and its learning rates, and checks them."""
 
-import math
+from collections.abc import Iterator
 from typing import Any
 
+from nemo_overlap.plan.findings import Finding, error, note, warning
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.schedule import Schedule
-from nemo_overlap.plan.records.setting import Setting, T, settings_of
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.schedule import MAX_STEPS, VALIDATION_INTERVAL, Schedule, Shape
+from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.rules.decisions import Decisions
 
 _REHEARSAL_STEPS, _BENCHMARK_STEPS = 20, 50
 # NeMo sizes the data index by the step count, and builds it while the GPUs wait; its own default is over a million.
 _TRAINING_STEPS = 10_000
 _LONGEST_WARMUP = 2000
-_VALIDATION_INTERVAL = 2000
-_REHEARSAL_RATE = 1e-2
+_AS_IN_NEMO = "As in NeMo's recipes."
 
 
 def decide_schedule(job: Job, decisions: Decisions) -> Schedule:
+    """Chooses what is not pinned, for one of our recipes. Another recipe's schedule is pinned whole."""
     pins = decisions.request.pins
-    if not job.recipe:
-        return pins.laid_over(Schedule())
-
-    def settle(setting: Setting[Any], default: T, reason: str) -> T:
-        if decisions.asked(setting) is None:
-            decisions.decide(setting, default, reason)
-        else:
-            decisions.grant(setting)
-        value: T = decisions[setting]
-        return value
-
-    steps = settle(Schedule.max_steps, *_length(job, settle(Schedule.tokens, None, "")))
-    lr = settle(Schedule.lr, _REHEARSAL_RATE if job.rehearsal else job.recipe_lr or 0.0, "The recipe's.")
-    settle(Schedule.min_lr, lr / 10, "A tenth of lr.")
-    settle(Schedule.warmup_steps, 0 if job.rehearsal else min(_LONGEST_WARMUP, steps // 10), "A tenth of the run.")
-    settle(Schedule.lr_schedule, Schedule.lr_schedule.default, "As in NeMo's recipes.")
-    settle(Schedule.weight_decay, Schedule.weight_decay.default, "As in NeMo's recipes.")
-    validates = not (job.synthetic_data or job.rehearsal)
-    settle(Schedule.validate_every, min(_VALIDATION_INTERVAL, steps) if validates else 0, "As in NeMo's recipes.")
-    return Schedule(**{setting.attribute: decisions[setting] for setting in settings_of(Schedule)})
+    if job.plans_schedule:
+        _decide_length(job, decisions)
+        _decide_rates(job, decisions)
+        _decide_validation(job, decisions)
+        schedule = decisions.as_pins().laid_over(Schedule())
+    else:
+        schedule = pins.laid_over(Schedule())
+    decisions.findings += _findings(job, schedule, pins)
+    return schedule
 
 
-def _length(job: Job, tokens: int | None) -> tuple[int, str]:
-    if tokens:
-        return math.ceil(tokens / (job.global_batch_size * job.seq_length)), "From tokens."
-    return _REHEARSAL_STEPS if job.rehearsal else _BENCHMARK_STEPS if job.synthetic_data else _TRAINING_STEPS, ""
+def schedule_pins(job: Job, request: Request) -> Pins:
+    """Decides only the schedule of one of our recipes, which is the same on every GPU."""
+    decisions = Decisions(request)
+    decide_schedule(job, decisions)
+    return decisions.as_pins()
+
+
+def usual_min_lr(lr: float, shape: Shape | None) -> float:
+    return lr if shape == "constant" else 0.1 * lr
+
+
+def _settle(decisions: Decisions, setting: Setting[Any], default: Any, reason: str) -> None:
+    if setting in decisions.request.pins:
+        decisions.grant(setting)
+    else:
+        decisions.decide(setting, default, reason)
+
+
+def _decide_length(job: Job, decisions: Decisions) -> None:
+    pins = decisions.request.pins
+    if tokens := pins[Schedule.tokens]:
+        a_step = job.global_batch_size * job.seq_length
+        steps = max(1, -(-(tokens - job.extra_tokens) // a_step))
+        _settle(decisions, Schedule.max_steps, steps, f"The token budget, at {a_step:,} tokens a step.")
+        if decisions[Schedule.max_steps] == steps:
+            decisions.grant(Schedule.tokens)
+        elif pins.set_by_user(Schedule.tokens):
+            message = f"tokens={tokens:,} takes {steps:,} steps, but max_steps is {pins[Schedule.max_steps]}. Keep one."
+            decisions.findings.append(error("bad-schedule", message))
+    elif job.rehearsal:
+        _settle(decisions, Schedule.max_steps, _REHEARSAL_STEPS, "Enough for a rehearsal's loss to fall.")
+    elif job.synthetic_data:
+        _settle(decisions, Schedule.max_steps, _BENCHMARK_STEPS, "Enough to time a benchmark.")
+    else:
+        _settle(decisions, Schedule.max_steps, _TRAINING_STEPS, "No length is given; set tokens or max_steps.")
+
+
+def _decide_rates(job: Job, decisions: Decisions) -> None:
+    _settle(decisions, Schedule.lr, job.recipe_lr, "The recipe's, for training from scratch.")
+    _settle(decisions, Schedule.lr_schedule, Schedule.lr_schedule.default, _AS_IN_NEMO)
+    _settle(decisions, Schedule.weight_decay, Schedule.weight_decay.default, _AS_IN_NEMO)
+    shape, steps = decisions[Schedule.lr_schedule], decisions[Schedule.max_steps] or _TRAINING_STEPS
+    floor = usual_min_lr(decisions[Schedule.lr] or 0.0, shape)
+    _settle(decisions, Schedule.min_lr, floor, "The rate is constant." if shape == "constant" else "A tenth of lr.")
+    if job.rehearsal:
+        _settle(decisions, Schedule.warmup_steps, 0, "A rehearsal needs none.")
+    else:
+        reason = f"A tenth of the run, and at most {_LONGEST_WARMUP:,} steps."
+        _settle(decisions, Schedule.warmup_steps, min(_LONGEST_WARMUP, steps // 10), reason)
+
+
+def _decide_validation(job: Job, decisions: Decisions) -> None:
+    steps, asked = decisions[Schedule.max_steps] or MAX_STEPS, decisions.asked(Schedule.validate_every)
+    if asked and asked > steps:  # Lightning refuses an interval that is longer than the data
+        decisions.decide(Schedule.validate_every, steps, "The run is shorter than the interval that you set.")
+        message = f"validate_every={asked:,} is beyond the run's {steps:,} steps, so it validates once, at its end."
+        decisions.fall_back("validation-beyond-the-run", message)
+    elif job.synthetic_data or job.rehearsal:
+        _settle(decisions, Schedule.validate_every, 0, "Neither a benchmark nor a rehearsal validates.")
+    else:
+        _settle(decisions, Schedule.validate_every, min(VALIDATION_INTERVAL, steps), _AS_IN_NEMO)
+
+
+def _findings(job: Job, schedule: Schedule, pins: Pins) -> Iterator[Finding]:
+    lr, min_lr, steps, warmup = schedule.lr, schedule.min_lr, schedule.max_steps, schedule.warmup_steps
+    if lr is not None and min_lr is not None:
+        if min_lr > lr:
+            field = "min_lr" if job.plans_schedule else "optim.lr_scheduler.min_lr"
+            message = f"lr={lr:g} is below min_lr={min_lr:g}, so the scheduler would fail when the warm-up ends."
+            yield error("bad-schedule", f"{message} Set {field} to {lr:g} or less.")
+        elif schedule.lr_schedule == "constant" and min_lr != lr:
+            message = f"lr_schedule=constant holds lr={lr:g}, and never reaches min_lr={min_lr:g}."
+            yield error("bad-schedule", f"{message} Drop min_lr, or use cosine or wsd.")
+    if steps and steps > MAX_STEPS:
+        message = f"The run has {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower tokens, or raise the batch."
+        yield error("bad-schedule", message)
+    if steps and warmup and warmup >= steps:
+        field = "warmup_steps" if job.plans_schedule else "optim.lr_scheduler.warmup_steps"
+        message = f"The warm-up takes {warmup:,} steps and the run only {steps:,}, so the rate never reaches its peak."
+        # Benchmarks shorten NeMo's own recipes in just this way, and a resumed run may be cut short on purpose.
+        chosen = job.plans_schedule and pins.set_by_user(Schedule.warmup_steps)
+        report = error if chosen else note if job.synthetic_data else warning
+        yield report("bad-schedule", f"{message} Lower {field}, or train for longer.")
+    continues = any(pins.why(each).origin == "record" for each in settings_of(Schedule) if each in pins)
+    if job.restores and lr and job.recipe_lr and lr >= job.recipe_lr and not continues:
+        yield warning(
+            "from-scratch-rate",
+            f"The run starts from trained weights with lr={lr:g}, which is as high as the rate for training from "
+            f"scratch, and may undo much of what they hold. Unless that is meant, set lr={job.recipe_lr / 10:g} or so.",
+        )

@@ -1,0 +1,75 @@
+"""Compares a resumed trainer with the run's record, in all that no key describes."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from nemo_overlap.node.run_record import Record
+from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.resume import START_ANOTHER
+from nemo_overlap.training.access import explicit_arguments, get, has
+from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.observe import as_json
+from nemo_overlap.training.starting_point import tokenizer_signature
+
+_SHAPE = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "gated_mlp", "experts", "tied_embeddings")
+# The fields that bear on what is learned, and that only an override sets. training/rates.py has Adam's own.
+_OF_THE_MODEL = (
+    *("hidden_dropout", "attention_dropout", "normalization", "layernorm_epsilon", "qk_layernorm", "window_size"),
+    *("position_embedding_type", "rotary_base", "rotary_percent", "seq_len_interpolation_factor", "scale_factor"),
+    *("moe_router_topk", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff"),
+    *("moe_expert_capacity_factor", "calculate_per_token_loss"),
+)
+_OF_THE_OPTIMIZER = ("optimizer", "clip_grad")
+_OF_THE_DATA = ("split", "eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+
+
+def describe_trainer(job: Job, configs: NemoConfigs) -> Record:
+    """Returns the record's `model` and `fields`."""
+    sizes = asdict(job.model)
+    model = {name: sizes[name] for name in _SHAPE} | {"vocab_size": get(configs.config, "vocab_size")}
+    tokenizer = get(configs.data, "tokenizer")
+    if job.recipe and not job.synthetic_data and tokenizer is not None:
+        model["tokenizer"] = tokenizer_signature(tokenizer)
+    pieces = (
+        ("model.config", configs.config, _OF_THE_MODEL),
+        ("optim.config", configs.optimizer, _OF_THE_OPTIMIZER),
+        ("data", configs.data, _OF_THE_DATA),
+    )
+    fields = {
+        f"{path}.{name}": as_json(get(piece, name))
+        for path, piece, names in pieces
+        for name in names
+        if has(piece, name)
+    }
+    return {"model": model, "fields": fields}
+
+
+def blend_of(configs: NemoConfigs) -> Any:
+    paths = explicit_arguments(configs.data).get("paths")
+    return {split: as_json(each) for split, each in paths.items()} if isinstance(paths, dict) else as_json(paths)
+
+
+def changes_between(before: Record, now: Record) -> dict[str, list[Any]]:
+    """Pairs the old and the new of each value that both have."""
+    return {name: [before[name], value] for name, value in now.items() if name in before and before[name] != value}
+
+
+def continuity_findings(record: Record, job: Job, configs: NemoConfigs, data_path: str | None) -> Iterator[Finding]:
+    now = describe_trainer(job, configs)
+    reshaped = changes_between(record.get("model", {}), now["model"])
+    if reshaped.pop("tokenizer", None):
+        message = "The tokenizer is not the one that the run has trained with: it splits text differently."
+        yield error("another-run", f"{message} Restore its files. {START_ANOTHER}")
+    if sizes := [f"{name} {old}, not {new}" for name, (old, new) in reshaped.items() if None not in (old, new)]:
+        yield error("another-run", f"The checkpoint is of another model: it has {', '.join(sizes)}. {START_ANOTHER}")
+    for name, (old, new) in changes_between(record.get("fields", {}), now["fields"]).items():
+        message = f"The run had {name}={old}, and continues with {new}."
+        yield warning("mathematics-changed", f"{message} An override holds only for the job that has it.")
+    before = record["mathematics"]
+    same_name = data_path == before.get(RunOptions.data_path.name)  # or that change is reported already
+    if same_name and before.get("blend") and before["blend"] != blend_of(configs):
+        message = f"The run had the data {before['blend']!s:.300}, and continues with {blend_of(configs)!s:.300}."
+        yield warning("mathematics-changed", message)

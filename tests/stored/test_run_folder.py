@@ -1,0 +1,44 @@
+"""The files that checkpointing leaves in a run's folder must open in every later release."""
+
+import pkgutil
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_overlap.node.going_back import GoBack
+from nemo_overlap.node.lock import holder
+from nemo_overlap.training.seeding import STATE_FILE, read_states
+
+RUN = Path(__file__).with_name("run_folder_1")
+ONE_RANK = dict(seed=1234, ranks=1, tp=1, pp=1, vp=1, cp=1, ep=1, etp=1, micro_batch_size=2)
+
+
+def test_a_lock_names_its_holder(tmp_path):
+    shutil.copytree(RUN / "lock", tmp_path / "lock", copy_function=shutil.copy)  # which is then freshly touched
+    assert str(holder(tmp_path)) == "Slurm job 41 (process 4242 on n1)"
+
+
+def test_a_note_of_going_back_opens():
+    assert GoBack(2, "207dd798a2d4", "5f1c09be3a77").was_granted(RUN / "checkpoints")
+
+
+def test_random_streams_open_for_their_own_seed_and_layout_only():
+    [state] = read_states(RUN / "checkpoints/step=2", ONE_RANK)
+    assert torch.Generator().set_state(state["streams"]["model-parallel-rng"]).initial_seed() > 0
+    assert state.keys() == {"python", "numpy", "cpu", "cuda", "streams"}
+    with pytest.raises(LookupError, match=r"saved with seed=1234$"):
+        read_states(RUN / "checkpoints/step=2", ONE_RANK | {"seed": 7})
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 100, 5000])
+def test_random_streams_that_were_cut_short_do_not_stop_a_resume(tmp_path, kept_bytes):
+    (tmp_path / STATE_FILE).write_bytes((RUN / "checkpoints/step=2" / STATE_FILE).read_bytes()[:kept_bytes])
+    with pytest.raises(LookupError, match="is damaged"):
+        read_states(tmp_path, ONE_RANK)
+
+
+@pytest.mark.parametrize("path", ["folder_lock:LockingLogger", "resuming:ResumeByStep", "saving:SaveByStep"])
+def test_a_class_that_saved_jobs_name_is_still_at_its_path(path):
+    assert pkgutil.resolve_name(f"nemo_overlap.training.{path}")

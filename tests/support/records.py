@@ -1,0 +1,15 @@
+"""A run's folder as the boot stage finds it, without training."""
+
+from nemo_overlap.node.run_record import history_entry, write_record
+from nemo_overlap.plan.keys import KEYS, MATHEMATICS, user_pins
+from nemo_overlap.plan.resume import Progress
+
+
+def leave_run(folder, plan, step=10, **keys):
+    """Writes an empty checkpoint, and a record of `plan` with those of `keys` that a record keeps."""
+    (folder / f"checkpoints/step={step}").mkdir(parents=True)
+    in_force = plan.pins() | user_pins({name: keys[name] for name in keys.keys() & KEYS})
+    mathematics = {setting.name: in_force.get(setting) for setting in MATHEMATICS}
+    history = [history_entry(Progress(), mathematics, {}, None)]
+    record = {"plan": plan.to_dict(), "mathematics": mathematics, "history": history}
+    write_record(folder, record | {"restore_from": keys.get("restore_from")})
