@@ -24,7 +24,7 @@ def recipe_for(checkpoint: str, data: str, tokenizer: str, folder: Path, **other
 
 
 def export(folder: Path) -> Path:
-    last = max((folder / "continued/checkpoints").glob("*-last"), key=lambda path: path.stat().st_mtime)
+    [last] = (folder / "continued/checkpoints").glob("*-last")
     return llm.export_ckpt(last, target="hf", output_path=folder / "huggingface")
 
 

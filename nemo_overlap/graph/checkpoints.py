@@ -79,6 +79,10 @@ def checkpoint_findings(graph: Any) -> Iterator[Finding]:
             "checkpoints are kept. Set the fields of the recipe's own instead, as in log.log_dir=/runs."
         )
         yield warning("stock-checkpoints", message)
-    if is_a(saver, SaveByStep) and get(saver, "filename") != default_log().ckpt.filename and not get(saver, "save_top_k"):
+    if (
+        is_a(saver, SaveByStep)
+        and get(saver, "filename") != default_log().ckpt.filename
+        and not get(saver, "save_top_k")
+    ):
         message = "log.ckpt.filename names only the checkpoints of save_top_k, which is 0. The others are named step=N."
         yield warning("filename-ignored", f"{message} Drop that override.")

@@ -97,10 +97,11 @@ def _read(path: Path) -> Dump | Skipped:
         return Skipped(path.name, "has no rank at the end of its name")
     try:
         with path.open("rb", buffering=2**18) as file:
-            if not (start := file.peek(2)[:2]):
+            if not (start := file.read(2)):
                 return Skipped(path.name, "is empty")
             if start not in _PICKLE_STARTS:
                 return Skipped(path.name, "is not a dump")
+            file.seek(0)
             content = _PlainUnpickler(file).load()
     except OSError as problem:
         return Skipped(path.name, f"cannot be read ({problem.strerror})")

@@ -15,7 +15,7 @@ def capture() -> State:
     streams = get_cuda_rng_tracker().get_states()
     return {
         "python": random.getstate(),
-        "numpy": (kind, words.tolist(), *position),
+        "numpy": (kind, numpy.asarray(words).tolist(), *position),
         "cpu": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(),
         # A tracker that supports CUDA graphs holds generators, and the plain one holds their states.

@@ -14,10 +14,11 @@ import pytest
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.strategies.filesystem_async import _get_write_results_queue
 
+from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.recipes import llama3_70b_perf, mixtral_8x7b_perf
 from nemo_overlap.run_files import RECORD_FILE
+from nemo_overlap.status.flight_recorder import find_hang
 from nemo_overlap.training import requeue
-from tests.support.commands import command
 from tests.support.training import STEPS, adding, submitted, train
 from tests.support.waiting import wait_for
 
@@ -35,9 +36,8 @@ def saving(folder, edit=None, **keys):
     return train(llama3_70b_perf, edit, **dict(dir=folder, save_every=2, deterministic=True, seed=7) | keys)
 
 
-def whole_checkpoints(folder):
-    names = {path.name for path in Path(folder).glob("*/checkpoints/*")}
-    return sorted(name for name in names if name.endswith("last") and f"{name}-unfinished" not in names)
+def saved_steps(folder):
+    return [checkpoint.step for checkpoint in whole_checkpoints(folder / "llama3_70b_perf")]
 
 
 def has_ended(process):
@@ -67,7 +67,7 @@ def kill_during_a_save(trainer, *_):
 def test_a_killed_run_resumes_to_the_same_losses(tmp_path, unbroken, kill):
     with pytest.raises(RuntimeError, match=FAILED):
         saving(tmp_path, adding(on_train_batch_start=kill))
-    assert whole_checkpoints(tmp_path) == ["step=1-last"]
+    assert saved_steps(tmp_path) == [2]
     assert bool(list(tmp_path.rglob("*-unfinished"))) == (kill is kill_during_a_save)
 
     resumed = saving(tmp_path)
@@ -79,7 +79,7 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
         wait_for_saves(trainer)
         dist.barrier()  # until rank 0 has marked the checkpoint whole
         if (trainer.global_step, trainer.global_rank) == (2, 3):
-            assert whole_checkpoints(tmp_path) == ["step=1-last"]
+            assert saved_steps(tmp_path) == [2]
             workers = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
             subprocess.run(f"kill -TERM {workers} {os.getpid()}", shell=True, check=True)  # from outside, to all
 
@@ -90,7 +90,7 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
     monkeypatch.setenv(requeue.MARKER_VARIABLE, str(tmp_path / "requeue"))
     first = saving(tmp_path, with_a_worker, bucket_size=5000, global_batch_size=16)
     assert first.losses == pytest.approx(unbroken.losses[:3], rel=1e-5)
-    assert whole_checkpoints(tmp_path) == ["step=2-last"]
+    assert saved_steps(tmp_path) == [2, 3]
     assert (tmp_path / "requeue").exists()
     assert output().count("did not say when this job ends") == 1
 
@@ -187,10 +187,8 @@ def test_a_stopped_rank_ends_the_others_and_leaves_evidence(tmp_path, monkeypatc
     edit = adding(on_train_batch_start=stall, on_save_checkpoint=slow_save)
     with pytest.raises(RuntimeError, match=f"Rank 0 {FAILED} 1"):
         saving(tmp_path, edit, num_gpus_per_node=2, pp=1, step_timeout_s=3)
-    assert list(tmp_path.rglob("step=1-last"))  # it got past the slow start and the slow save
-    analysed = command("torchfrtrace", tmp_path / "dumps", "--prefix", "rank_", "--allow-incomplete-ranks")
-    assert analysed.returncode == 0, analysed.stderr
-    assert "missed FR dumps from ranks ({1})" in analysed.stderr
+    assert list(tmp_path.rglob("step=2"))  # it got past the slow start and the slow save
+    assert find_hang(tmp_path / "dumps").ranks == (1,)
 
 
 def test_a_seed_repeats_a_run_to_the_bit_and_another_does_not(unbroken):

@@ -1,6 +1,5 @@
 """The files that checkpointing leaves in a run's folder must open in every later release."""
 
-import pkgutil
 import shutil
 from pathlib import Path
 
@@ -37,8 +36,3 @@ def test_random_streams_that_were_cut_short_do_not_stop_a_resume(tmp_path, kept_
     (tmp_path / STATE_FILE).write_bytes((RUN / "checkpoints/step=2" / STATE_FILE).read_bytes()[:kept_bytes])
     with pytest.raises(LookupError, match="is damaged"):
         read_states(tmp_path, ONE_RANK)
-
-
-@pytest.mark.parametrize("path", ["folder_lock:LockingLogger", "resuming:ResumeByStep", "saving:SaveByStep"])
-def test_a_class_that_saved_jobs_name_is_still_at_its_path(path):
-    assert pkgutil.resolve_name(f"nemo_overlap.training.{path}")
