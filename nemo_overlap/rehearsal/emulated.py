@@ -8,7 +8,7 @@ from nemo.collections.llm.gpt.model.base import default_layer_spec
 from nemo_overlap.emulator import te_import
 from nemo_overlap.emulator.device import Board
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.rehearsal import stand_in
+from nemo_overlap.rehearsal import gloo, stand_in
 from nemo_overlap.rehearsal.layers import emulated_layer_spec
 
 # A Hopper, with room for any rehearsal and as many of them as it asks for.
@@ -38,4 +38,5 @@ def _install() -> None:
     from nemo_overlap.emulator import gpu  # it needs Transformer Engine
 
     gpu.install(_BOARD, computes=True)
+    gloo.install()
     stand_in.count_communication()

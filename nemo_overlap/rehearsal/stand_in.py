@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from nemo_overlap.emulator import streams, weight_gradient
 from nemo_overlap.emulator.device import issued
-from nemo_overlap.rehearsal import checkpoints
+from nemo_overlap.rehearsal import checkpoints, gloo
 
 
 @functools.cache
@@ -28,6 +28,7 @@ def install() -> None:
     _replace_cuda()
     _replace_kernels()
     checkpoints.install()
+    gloo.install()
     count_communication()
 
 

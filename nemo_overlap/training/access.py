@@ -17,7 +17,7 @@ def get(owner: Any, name: str, default: Any = None) -> Any:
 
 def has(owner: Any, name: str) -> bool:
     if isinstance(owner, fdl.Buildable):
-        return name in owner.__signature_info__.parameters
+        return name in owner.__signature_info__.parameters or name in owner.__arguments__  # the latter for **kwargs
     return hasattr(owner, name)
 
 

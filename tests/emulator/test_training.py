@@ -97,7 +97,7 @@ def test_the_nemo_command_trains_the_main_job_on_real_text(tmp_path):
     assert losses[-1] < losses[0] - 2
     shown = (*USERBUFFERS, *DP, *PP, DRAINS, "fusion_impl=native", "use_precision_aware_optimizer=True")
     assert [text for text in shown if text not in said] == []
-    assert set(re.findall(r"(\w+)=\S+  # \(user\)", said)) == {"tp"}  # and none of the recipe's own settings
+    assert set(re.findall(r"(\w+)=\S+  # \(user\)", said)) == {"tp", "max_steps"}  # and none of the recipe's own
 
 
 @pytest.mark.parametrize(

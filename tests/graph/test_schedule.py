@@ -48,7 +48,7 @@ def test_the_three_shapes():
     warmup = [0.25, 0.5, 0.75]
     assert rates_of(llama3_70b_perf(lr_schedule="constant", **keys)) == pytest.approx(warmup + [1] * 38)
     assert wsd == pytest.approx(warmup + [1] * 34 + [0.8, 0.6, 0.4, 0.2])
-    assert (cosine[:4], cosine[21] + cosine[22], cosine[40]) == pytest.approx(([*warmup, 1], 1.2, 0.2))
+    assert [*cosine[:4], cosine[21] + cosine[22], cosine[40]] == pytest.approx([*warmup, 1, 1.2, 0.2])
 
 
 @pytest.mark.parametrize("shape", ["cosine", "wsd", "constant"])
@@ -56,7 +56,7 @@ def test_the_three_shapes():
 def test_the_shortest_schedules_that_are_accepted_run(shape, steps, warmup):
     recipe = llama3_70b_perf(lr_schedule=shape, max_steps=steps, warmup_steps=warmup)
     assert check(recipe, "h100").ok
-    assert max(rates_of(recipe)) == 3e-4
+    assert max(rates_of(recipe)) == pytest.approx(3e-4)
 
 
 def test_the_keys_reach_the_node(monkeypatch):
@@ -160,7 +160,8 @@ def test_a_key_of_the_graph_is_in_force_on_resume(key, monkeypatch, tmp_path):
     leave_run(tmp_path / "mixtral_8x7b_perf", plan_of("mixtral_8x7b", **keys), **keys)
 
     def on_the_node(**changes):
-        recipe = landing_on("h100", mixtral_8x7b_perf(**keys | changes), monkeypatch)
+        network = "sharp" if changes.get("sharp") else None
+        recipe = landing_on("h100", mixtral_8x7b_perf(**keys | changes), monkeypatch, network=network)
         recipe.trainer.callbacks[0].recipe = None  # the note of the keys would differ even if nothing else did
         return recipe
 

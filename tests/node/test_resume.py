@@ -113,7 +113,7 @@ def test_other_starting_weights_are_not_dropped_in_silence(run):
 
 # Each key that the plan shows or the record keeps. tests/graph/test_schedule.py changes the others.
 OTHER_VALUES = dict(
-    num_nodes=16, num_gpus_per_node=4, global_batch_size=256, seq_length=4096, precision="fp8",
+    num_nodes=16, num_gpus_per_node=4, global_batch_size=512, seq_length=2048, precision="fp8",
     grad_reduce_in_fp32=True, gpu="b200", link_gbps=100, memory_check=False, spare_memory_gib=1, deterministic=True,
     startup_timeout_s=60, rehearse=True, emulate=True,
     seed=8, data_path="/data/books", tokenizer="gpt2", token_dropping=True,
@@ -121,12 +121,13 @@ OTHER_VALUES = dict(
     validate_every=100,
     tp=8, pp=2, vp=2, cp=2, ep=4, etp=2, fsdp=True, micro_batch_size=2, sequence_parallel=True, recompute="full",
     recompute_layers=1, offload_layers=1, cuda_graphs=True, buffer_registration=True,
-    cp_algorithm="ring", ulysses=2, cp_window=2, cp_send_recv_overlap=False,
+    cp_algorithm="ulysses", ulysses=2, cp_window=2, cp_send_recv_overlap=True,
     tp_comm_overlap=True, tp_comm_overlap_cfg={"qkv_fprop": {"method": "ring_exchange", "num_sm": 3}},
     tp_comm_bootstrap_backend="gloo", overlap_p2p_comm=False, batch_p2p_comm=True, overlap_grad_reduce=False,
     overlap_param_gather=False, overlap_param_gather_with_optimizer_step=True, align_param_gather=False,
     bucket_size="1M", defer_embedding_wgrad_compute=True, wgrad_deferral_limit=5,
 )  # fmt: skip
+NEEDS = {key: dict(cp=2) for key in ("cp_algorithm", "cp_send_recv_overlap")}
 
 
 def test_the_table_of_keys_is_whole():
@@ -138,7 +139,7 @@ def test_the_table_of_keys_is_whole():
 def test_a_changed_key_is_applied_warned_of_or_refused(run, monkeypatch, key, reshardable):
     monkeypatch.setattr("nemo_overlap.node.run_record.is_reshardable", lambda _: reshardable)
     run.folder = run.folder.with_name("mixtral_8x7b_perf")
-    first = dict(name="mixtral_8x7b", **REAL)
+    first = dict(name="mixtral_8x7b", **REAL) | NEEDS.get(key, {})
     before, setting = run.began("h100", **first), KEYS[key]
     asked = user_pins({key: OTHER_VALUES[key]})[setting]
     assert before.pins().get(setting) != asked
@@ -150,7 +151,10 @@ def test_a_changed_key_is_applied_warned_of_or_refused(run, monkeypatch, key, re
     said = " ".join(finding.message for finding in plan.findings if finding.level != "note")
     if plan.ok and setting.kept == "mathematics":
         assert "mathematics-changed" in codes(plan)
-    assert not plan.ok or plan.pins().get(setting) == asked or key in said
+    shown = plan.pins().by_name | dict(
+        cp_algorithm=plan.context.algorithm, cp_send_recv_overlap=plan.context.send_recv_groups
+    )
+    assert not plan.ok or shown.get(key) == asked or key in said
 
 
 def test_uneven_stages_are_kept(run):

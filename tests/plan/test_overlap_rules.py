@@ -68,6 +68,18 @@ def test_tp_overlap_that_cannot_run_is_off_and_a_request_for_it_is_answered(code
     assert code in codes(plan_of(tp_comm_overlap=True, strict=True, **job), "error")
 
 
+@pytest.mark.parametrize(
+    ("detail", "switch"),
+    [
+        (dict(wgrad_deferral_limit=5), "defer_embedding_wgrad_compute"),
+        (dict(tp_comm_overlap_cfg={"qkv_fprop": {"method": "ring_exchange"}}), "tp_comm_overlap"),
+    ],
+)
+def test_a_detail_of_an_overlap_that_is_off_is_answered(detail, switch):
+    assert f"ask for {switch}=True" in message(plan_of("mixtral_8x7b", **detail), "setting-unused")
+    assert codes(plan_of("mixtral_8x7b", **detail, **{switch: False})) == set()
+
+
 def test_a_tp_size_without_a_kernel():
     from dataclasses import replace
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import fiddle as fdl
 import nemo_run as run
@@ -182,16 +183,19 @@ def test_a_second_job_is_refused_on_every_rank_and_the_first_goes_on(tmp_path, _
         except JobError as problem:
             refusals.put((rank, problem.findings[0].code))
 
+    def kept():  # the first job goes on reporting while it waits
+        return {path: data for path, data in contents(tmp_path / "run").items() if path.parent != Path("status/0001")}
+
     store = str(tmp_path / "store")
     jobs = [fork.Process(target=first), *(fork.Process(target=rank_of_second, args=(rank, store)) for rank in (0, 1))]
     try:
         jobs[0].start()
         assert training.wait(300)
-        before = contents(tmp_path / "run")
+        before = kept()
         for rank in jobs[1:]:
             rank.start()
         assert sorted(refusals.get(timeout=300) for _ in jobs[1:]) == [(0, "folder-in-use"), (1, "folder-in-use")]
-        assert contents(tmp_path / "run") == before
+        assert kept() == before
         may_go_on.set()
         jobs[0].join()
         assert jobs[0].exitcode == 0
@@ -231,10 +235,10 @@ def with_dropout(folder, **keys):
 def test_dropout_resumes_exactly_and_says_so_where_it_cannot(tmp_path, output):
     unbroken = with_dropout(tmp_path)
     assert len(unbroken.ranks) == 4
-    assert re.findall(r"validating after step (\d)", output()) == ["2", "4"]
+    assert re.findall(r"validating after step (\d)", output()) == ["2", "4", "5"]  # Lightning adds one as the data ends
     resumed = with_dropout(tmp_path, resume_step=2)
     assert (resumed.losses, resumed.norms) == (unbroken.losses[2:], unbroken.norms[2:])
-    assert re.findall(r"validating after step \d|dropout-differs", output()) == ["validating after step 4"]
+    assert re.findall(r"(?<=validating after step )\d|dropout-differs", output()) == ["4"]
 
     (tmp_path / "run/checkpoints/step=4/random_state.pt").unlink()
     assert with_dropout(tmp_path, resume_step=4).losses[0] != unbroken.losses[4]

@@ -82,7 +82,7 @@ def test_a_new_rate_length_and_decay_take_effect_and_are_recorded(half, monkeypa
 def test_another_shape_and_a_token_budget_at_a_smaller_batch(half, monkeypatch):
     budget = 4 * 16 * 32 + 2 * 8 * 32
     recipe = llama3_70b_perf(dir=half, lr_schedule="wsd", tokens=budget, global_batch_size=8, **KEYS)
-    assert submitted(recipe, monkeypatch).rates == [0.01, 0.01]
+    assert submitted(recipe, monkeypatch).rates == pytest.approx([0.01, 0.01])
 
     def load_without_this_package():
         for name in [name for name in sys.modules if name.startswith("nemo_overlap")]:

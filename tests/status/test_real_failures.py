@@ -64,6 +64,8 @@ def test_a_hang_is_laid_to_the_frozen_rank_and_forgotten_once_the_run_goes_on(fo
     assert "Rank 3" not in said  # the launcher blames a victim
     found = status(folder)
     assert (found["cause"]["kind"], found["cause"]["ranks"]) == ("hang", [3])
+    timed_out = [path.name for path in folder.glob("status/0001/failures/*-timed_out.json")]
+    assert any("rank1" in name for name in timed_out)  # its pipeline's first stage, which waits in a send or a receive
     words = last_words(folder, True, 0, True, said)
     assert f"Rank 3 on {node_name()} (PP rank 1, DP rank 1) held up the others" in words
     assert status(folder)["cause"] == found["cause"]

@@ -8,6 +8,7 @@ import torch
 
 from nemo_overlap.node.going_back import GoBack
 from nemo_overlap.node.lock import holder
+from nemo_overlap.node.retention import Retention
 from nemo_overlap.training.seeding import STATE_FILE, read_states
 
 RUN = Path(__file__).with_name("run_folder_1")
@@ -21,6 +22,12 @@ def test_a_lock_names_its_holder(tmp_path):
 
 def test_a_note_of_going_back_opens():
     assert GoBack(2, "207dd798a2d4", "5f1c09be3a77").was_granted(RUN / "checkpoints")
+
+
+def test_a_checkpoint_that_was_marked_temporary_still_expires(tmp_path):
+    folder = shutil.copytree(RUN / "checkpoints", tmp_path / "checkpoints")
+    (folder / "step=3").mkdir()
+    assert Retention(keep_last=1).expire(folder) == [folder / "step=2"]
 
 
 def test_random_streams_open_for_their_own_seed_and_layout_only():

@@ -4,6 +4,7 @@ import pkgutil
 from dataclasses import make_dataclass, replace
 from pathlib import Path
 
+import fiddle as fdl
 import nemo_run as run
 import pytest
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
@@ -99,6 +100,25 @@ def test_a_job_of_format_2_keeps_its_pins_and_their_origins(monkeypatch):
     assert plan.overlap.bucket_size == 2**26
     set_by_user = {name for name, origin in plan.origins.items() if origin == "user"}
     assert set_by_user == {"pp", "vp", "last_stage_layers", "bucket_size", "log_every_n_steps"}
+
+
+def test_a_saved_job_keeps_its_schedule_and_what_it_keeps(monkeypatch):
+    folder = FORMAT_1.with_name("format_2_with_schedule")
+    probed = Probe.from_dict(read_mapping(FORMAT_1 / "probe.json", "a probe"))
+    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: probed)
+    monkeypatch.setenv(JOB_VARIABLE, (folder / "job").read_text())
+    monkeypatch.setenv(NODE_VARIABLE, "")
+    recipe = ZlibJSONSerializer().deserialize((folder / "recipe").read_text())
+    assert (recipe.trainer.max_steps, recipe.optim.config.lr) == (190_735, 3e-5)
+    assert type(fdl.build(recipe.optim.lr_scheduler)).__name__ == "WarmupStableDecay"
+    assert (recipe.log.ckpt.keep_last, recipe.log.ckpt.keep_every, recipe.log.wandb.project) == (2, 1000, "overlap")
+
+
+def test_a_run_record_of_format_2_opens_with_its_history():
+    folder = FORMAT_1.with_name("format_2_with_schedule")
+    resumed = read_resume_state(folder, Path("step=4"))
+    assert (resumed.pins.by_name["lr"], resumed.progress) == (1e-3, (4, 64, 2048))
+    assert run_record.read_record(folder)["history"][1]["changes"]["lr"] == [1e-2, 1e-3]
 
 
 NAMED_IN_SAVED_JOBS = """graph.late:ResolvedOnNode plan.blend:read_blend plugins.shipping:WithBootStage

@@ -68,10 +68,10 @@ def set_up(callback, **job):
     return trainer, model
 
 
-def landing_on(gpu, recipe, monkeypatch, nodes=8):
+def landing_on(gpu, recipe, monkeypatch, nodes=8, **executor):
     major, minor, memory, name = ANSWERS[gpu]
     monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: Probe(name, (major, minor), memory, 8))
-    return on_node(recipe, monkeypatch, run.SlurmExecutor(account="a", nodes=nodes, ntasks_per_node=8))
+    return on_node(recipe, monkeypatch, run.SlurmExecutor(account="a", nodes=nodes, ntasks_per_node=8, **executor))
 
 
 def buildable_on_cpu(recipe):

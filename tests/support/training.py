@@ -95,6 +95,8 @@ def train(factory, edit=None, **keys):
 def on_node(recipe, monkeypatch, executor=None, plugin=None):
     """The recipe as a compute node loads it after submission, within this process."""
     executor = executor or run.LocalExecutor()
+    for left_by_the_last_job in (JOB_VARIABLE, NODE_VARIABLE):
+        monkeypatch.delenv(left_by_the_last_job, raising=False)
     (plugin or PerfEnvPlugin()).setup(recipe, executor)
     saved = ZlibJSONSerializer().serialize(recipe)
     monkeypatch.setenv(JOB_VARIABLE, executor.env_vars[JOB_VARIABLE])

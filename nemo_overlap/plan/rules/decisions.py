@@ -51,6 +51,13 @@ class Decisions:
         report = error if self.request.strict else warning
         self.findings.append(report(code, message))
 
+    def report_unused(self, detail: Setting[Any], switch: Setting[bool]) -> None:
+        """Reports a detail that the user gave for a feature which is off, unless they set that switch too."""
+        pins = self.request.pins
+        if pins.set_by_user(detail) and pins[detail] and not pins.set_by_user(switch):
+            message = f"{detail.name} does nothing, because {switch.name} is off. {self.whys[switch.name].reason}"
+            self.fall_back("setting-unused", f"{message} Drop {detail.name}, or ask for {switch.name}=True.")
+
     def refuse(self, setting: Setting[Any], obstacle: Obstacle) -> None:
         """Reports a harmful setting in a job that has nothing of ours to turn it off."""
         way_out = "Turn it off, or let nemo_overlap.with_overlap(recipe) do so."

@@ -87,6 +87,7 @@ def decide_deferral(
 
     if not decisions.switch(OverlapSettings.defer_embedding_wgrad_compute, obstacle, default, reason):
         decisions.decide(limit, 0, "Nothing is deferred.")
+        decisions.report_unused(limit, OverlapSettings.defer_embedding_wgrad_compute)
     elif limit in decisions.request.pins:
         decisions.grant(limit)
     elif not decisions.request.corrects:

@@ -37,6 +37,7 @@ def decide_tensor_overlap(job: Job, hardware: Hardware, layout: Layout, decision
         decide_table(job, hardware.gpu, layout, decisions)
     else:
         decisions.decide(OverlapSettings.tp_comm_overlap_cfg, None, "TP overlap is off.")
+        decisions.report_unused(OverlapSettings.tp_comm_overlap_cfg, OverlapSettings.tp_comm_overlap)
 
 
 def switch_tensor_overlap(job: Job, hardware: Hardware, layout: Layout, decisions: Decisions) -> bool:
