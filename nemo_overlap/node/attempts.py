@@ -67,6 +67,7 @@ class Progress:
     planned_tokens_per_s_per_gpu: float | None = None
 
     restarts: int = 0
+    last_failure: str | None = None  # of an earlier attempt, which a requeue would otherwise hide
     earlier_running_s: float = 0.0
     training_s: float = 0.0  # in the `timed_steps` that still count, of all attempts
     timed_steps: int = 0
@@ -253,9 +254,19 @@ def _carried_over(run_dir: Path, started: float) -> Progress:
                     ending=None,
                     last_step_at=None,
                     restarts=last.restarts + 1,
+                    last_failure=_failure_of(attempt, last) or last.last_failure,
                     earlier_running_s=last.earlier_running_s + max(0.0, ended - last.started),
                 )
     return Progress(started, started)
+
+
+def _failure_of(attempt: Attempt, last: Progress) -> str | None:
+    if cause := attempt.cause():
+        return f"After step {max(last.step, cause.step or 0):,}: {cause.summary}"
+    if last.ending or attempt.end():
+        return None
+    how = "The job ended without a summary, as it does when it loses a node or is cancelled."
+    return f"After step {last.step:,}: {how} See {' and '.join([str(attempt.folder), *last.logs])}."
 
 
 def _put_dumps_away(run_dir: Path, earlier: Path) -> None:

@@ -43,6 +43,15 @@ def kind_of(exception: BaseException, rank: int) -> str:
     return _as_victim(first) or EXCEPTION
 
 
+def kind_of_abort(message: str) -> str:
+    """Judges the error on which NCCL's watchdog thread ended a rank. Python never sees it."""
+    if _NO_MEMORY.search(message):
+        return OUT_OF_MEMORY
+    if _LOST_PEER.search(message):
+        return LOST_PEER
+    return EXCEPTION if message.startswith("CUDA error") or not _TIMED_OUT.search(message) else TIMED_OUT
+
+
 def _as_victim(exception: BaseException) -> str | None:
     """A reset connection to a data server is the rank's own trouble, so the text alone does not decide."""
     text = str(exception)

@@ -20,11 +20,17 @@ _MOST_NAMED = 8
 _EXCLUDE = "If the same node fails again, leave it out with the executor's exclude."
 _LEAVE_OUT = "Leave that node out with the executor's exclude, and tell the cluster's administrators."
 _AFTER_A_HANG = f"Look for that rank's last lines in the log, and check its node's GPUs and network. {_EXCLUDE}"
+_CHECK_THE_NETWORK = "Check the network between the nodes, and their GPUs."
+_AFTER_A_CRASH = f"That rank's last lines in the log, or the node's system log (dmesg), may say why. {_EXCLUDE}"
+_AFTER_AN_ABORT = (
+    "Look for an Xid error in the node's system log (dmesg). An ECC or NVLink error is the hardware's, and an illegal "
+    f"memory access may be the code's. {_EXCLUDE}"
+)
 _AFTER_A_KILL = f"The node's system log (dmesg) may say why; a lack of host memory is the usual cause. {_EXCLUDE}"
 _AFTER_AN_EXCEPTION = "Read the traceback, and mend what it names. After a CUDA error, suspect the node too."
 _MORE_GPU_MEMORY = (
-    "Raise spare_memory_gib, so that the plan leaves more free, or add nodes. Try the change with `nemo-overlap "
-    "preflight`. If only one node ran out, look for another process on its GPUs."
+    "Add nodes, or set spare_memory_gib above what the plan left unused, which `nemo-overlap explain` shows. Try the "
+    "change with `nemo-overlap preflight`. If only one node ran out, look for another process on its GPUs."
 )
 _MORE_HOST_MEMORY = "It was the host's memory. Ask for all of it with the executor's mem=\"0\", or add nodes."
 _AFTER_A_NAN = (
@@ -40,11 +46,13 @@ class Inquest:
     def __init__(self, attempt: Attempt, progress: Progress, log: str) -> None:
         self._attempt, self._progress = attempt, progress
         self._notes = attempt.failures()
-        self._noted = {note.rank for note in self._notes}
         self._places = Places()
         with contextlib.suppress(ValueError):  # a cause without its node is still a cause
             self._places = attempt.places()
         self._said = what_was_said(log, len(self._places.nodes) if self._places.are_slurm_tasks else 0)
+        # A rank that the watchdog ends leaves its note in the log. After a timeout, the dumps say more than those.
+        self._aborts = [abort for abort in self._said.aborts if abort.kind != kinds.TIMED_OUT]
+        self._noted = {note.rank for note in self._notes} | {abort.rank for abort in self._aborts}
 
     @property
     def has_ended(self) -> bool:
@@ -59,6 +67,7 @@ class Inquest:
             self._first_exit([each for each in exits if each.ranks and each.is_from_outside])
             or self._own_fault()
             or self._lost_nodes()
+            or self._own_abort()
             or self._hang()
             or self._first_exit(exits)
         )
@@ -66,11 +75,11 @@ class Inquest:
 
     def _unexplained_exits(self) -> list[Exit]:
         """Returns the exits of ranks that left no note. Once Slurm has ended the job, all are its doing."""
-        exits = () if self._said.job_ended else self._said.first_exits
+        exits = () if self._said.job_ended and not self._said.requeued_for_an_exit else self._said.first_exits
         of_ranks = [each for each in exits if each.ranks]
         silent = (each._replace(ranks=[rank for rank in each.ranks if rank not in self._noted]) for each in of_ranks)
         # A task of srun that is a launcher exits with an error whenever any rank does.
-        launchers = [each for each in exits if not each.ranks and (each.is_from_outside or not self._notes)]
+        launchers = [each for each in exits if not each.ranks and (each.is_from_outside or not self._noted)]
         return [each for each in silent if each.ranks] + launchers
 
     def _first_exit(self, exits: list[Exit]) -> Cause | None:
@@ -78,10 +87,12 @@ class Inquest:
             return None
         ended = exits[0]
         who, nodes = self._who(ended.ranks, ended.node)
+        was = "were" if len(ended.ranks) > 1 else "was"
         if ended.how == HOST_MEMORY:
-            cause = Cause(kinds.OUT_OF_MEMORY, f"{who} was killed for lack of memory.", _MORE_HOST_MEMORY)
+            cause = Cause(kinds.OUT_OF_MEMORY, f"{who} {was} killed for lack of memory.", _MORE_HOST_MEMORY)
         elif not ended.how.startswith("Exited"):
-            cause = Cause("kill", f"{who} was ended by a signal ({ended.how}).", _AFTER_A_KILL)
+            advice = _AFTER_A_KILL if ended.how == "Killed" else _AFTER_A_CRASH
+            cause = Cause("kill", f"{who} {was} ended by a signal ({ended.how}).", advice)
         else:
             said = f" The log's first error is {self._said.exception}" if self._said.exception else ""
             cause = Cause(kinds.EXCEPTION, f"{who} {ended.how.lower()}.{said}", _AFTER_AN_EXCEPTION)
@@ -107,6 +118,15 @@ class Inquest:
         cause = Cause(first.kind, summary, advice, step=failure.step, evidence=self._relative(first.path))
         return self._placed(cause, [first.rank], nodes)
 
+    def _own_abort(self) -> Cause | None:
+        first = next((abort for abort in self._aborts if abort.kind in kinds.OWN_FAULTS), None)
+        if first is None:
+            return None
+        who, nodes = self._who([first.rank])
+        summary = f"{who} was ended by NCCL's watchdog: {first.message.rstrip('.')}."
+        advice = _MORE_GPU_MEMORY if first.kind == kinds.OUT_OF_MEMORY else _AFTER_AN_ABORT
+        return self._placed(Cause(first.kind, summary, advice), [first.rank], nodes)
+
     def _lost_nodes(self) -> Cause | None:
         nodes = list(self._said.lost_nodes)
         if not nodes and self._said.job_ended != "node failure":
@@ -127,7 +147,8 @@ class Inquest:
             silent = self._silent()
             blamed = f"Of all ranks, only {_named('rank', silent)} did not wait for it." if silent else None
             summary = blamed or (cause.summary if cause else "No dump shows for which rank it waited.")
-            cause = replace(cause or Cause("hang", "", _AFTER_A_HANG), ranks=silent)
+            cause = replace(cause or Cause("hang", "", ""), ranks=silent)
+            cause.advice = _AFTER_A_HANG if silent else _CHECK_THE_NETWORK
             cause.summary = f"A collective timed out. {summary}"
         if self._dumped:
             cause.evidence = self._relative(self._attempt.dumps)
@@ -156,6 +177,10 @@ class Inquest:
         if self._notes:
             summary = "Ranks lost their connection to another, and nothing shows which one ended first."
             return Cause("unknown", summary, _READ_THE_LOG, evidence=self._relative(self._notes[0].path))
+        if self._aborts:
+            who, _ = self._who([self._aborts[0].rank])
+            summary = f"{who} was the first to lose its connection to another rank, and nothing shows to which."
+            return Cause("unknown", summary, f"NCCL's own lines in the log may name the peer. {_CHECK_THE_NETWORK}")
         if self._said.exception:
             return Cause(kinds.EXCEPTION, f"The log's first error is {self._said.exception}", _AFTER_AN_EXCEPTION)
         summary = "The job ended without a word, as when all its ranks are killed or its first node is lost."
@@ -192,7 +217,7 @@ class Inquest:
 
 
 def hang_cause(hang: Hang) -> Cause:
-    advice = _AFTER_A_HANG if hang.ranks else "Check the network between the nodes, and their GPUs."
+    advice = _AFTER_A_HANG if hang.ranks else _CHECK_THE_NETWORK
     return Cause("hang", hang.summary, advice, list(hang.ranks), [], hang.group or None, hang.collective or None)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nemo_overlap.node.failure_kinds import kind_of_abort
+
 START_MARK = "nemo-overlap: starting launch "  # in the batch script's log, which a requeued job appends to
 HOST_MEMORY = "Out Of Memory"  # srun's words
 _TAIL_BYTES = 4 * 1024**2
@@ -19,6 +21,7 @@ _TORCHRUN = re.compile(
 _REHEARSAL = re.compile(r"Rank (\d+) of the rehearsal ended with status (-?\d+)")
 _JOB_ENDED = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE (?:TO|to) ([A-Za-z ]+?))?(?:,.*)? \*\*\*")
 _NODE_LOST = re.compile(r"srun: error: (?:Node failure on|Task launch for \S+ failed on node) ([\w.,\[\]-]+)")
+_ABORT = re.compile(r"\[rank(\d+)\]:[^\n]{0,400}?watchdog thread terminated with exception: (.{1,500})")
 _FINDING = re.compile(r"error \[([a-z-]+)\] .*")
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): .*")
 
@@ -34,10 +37,20 @@ class Exit(NamedTuple):
         return not self.how.startswith(("Aborted", "Exited"))
 
 
+class Abort(NamedTuple):
+    """A rank that NCCL's watchdog ended."""
+
+    rank: int
+    kind: str
+    message: str
+
+
 @dataclass(frozen=True)
 class Said:
     first_exits: tuple[Exit, ...] = ()  # the first that each launcher saw
     timed_out: bool = False  # NCCL's watchdog did, which ends a rank without an exception
+    aborts: tuple[Abort, ...] = ()
+    requeued_for_an_exit: bool = False  # as NeMo-Run's script does while the job has retries left
     job_ended: str | None = None  # by Slurm: "cancelled", "time limit", "preemption", "node failure", "job requeue"
     lost_nodes: tuple[str, ...] = ()
     finding: tuple[str, str] | None = None  # the code and the line of our first error
@@ -68,10 +81,14 @@ def _of_one_launch(text: str, launch: str) -> str:
 def what_was_said(text: str, srun_ranks: int) -> Said:
     """`srun_ranks` is the number of ranks if they are srun's tasks, and otherwise 0."""
     ended, finding = _JOB_ENDED.search(text), _FINDING.search(text)
+    job_ended, exited = (ended[1] or "cancelled").lower() if ended else None, _SRUN.search(text)
+    exited_first = bool(ended and exited and exited.start() < ended.start() and exited[3] != "Terminated")
     return Said(
         first_exits=tuple(_first_exits(text, srun_ranks)),
         timed_out="Watchdog caught collective operation timeout" in text,
-        job_ended=(ended[1] or "cancelled").lower() if ended else None,
+        aborts=tuple(Abort(int(rank), kind_of_abort(message), message) for rank, message in _ABORT.findall(text)),
+        requeued_for_an_exit=job_ended == "job requeue" and exited_first,
+        job_ended=job_ended,
         lost_nodes=tuple(dict.fromkeys(_NODE_LOST.findall(text))),
         finding=(finding[1], finding[0]) if finding else None,
         exception=_first_exception(text),

@@ -44,7 +44,7 @@ def read_status(path: Path) -> Status:
 def _of_folder(path: Path) -> Status | None:
     checkpoints = [each.step for each in whole_checkpoints(path)]
     findings: list[Finding] = []
-    status = late = None
+    status = late = damage = None
     try:
         late = load(LateNodes.path(path), LateNodes)
         if found := _attempt_of(path, saves=bool(checkpoints)):
@@ -52,7 +52,8 @@ def _of_folder(path: Path) -> Status | None:
             if late and late.launch == found[1].launch and not late.ranks:
                 late = None  # a node that could not enter the roster, and trains
     except ValueError as problem:
-        findings.append(warning("bad-status-file", f"{problem} The answer is from the run's other files."))
+        damage = problem
+        findings.append(_damaged(problem))
     status = status or status_from_record(path, checkpoints, findings)
     if late and not (status and status.state == "running"):
         status = _waiting_for(late, status or Status(str(path), "running"))
@@ -60,7 +61,13 @@ def _of_folder(path: Path) -> Status | None:
         status = replace(status or Status(str(path), "running"), state="running", cause=None)
         status.detail = "A job holds the folder, and has not reported a step yet."
     status = status or status_of_dumps(path)
+    if findings and not status:
+        raise JobError(error("bad-file", f"{damage} No other file says how the run is doing; read the job's log."))
     return status and replace(status, folder=str(path), checkpoints=checkpoints, findings=findings + status.findings)
+
+
+def _damaged(problem: ValueError) -> Finding:
+    return warning("bad-status-file", f"{problem} The answer is from the run's other files.")
 
 
 def _is_starting(path: Path, last: Status | None) -> bool:
@@ -80,14 +87,16 @@ def _attempt_of(path: Path, saves: bool) -> tuple[Attempt, Progress] | None:
 
 
 def status_of_attempt(attempt: Attempt, progress: Progress) -> Status:
-    """Raises ValueError if one of its files is damaged."""
-    end, status = attempt.end(), _figures(attempt, progress)
-    verdict: Cause | str | None
-    if end:
-        verdict = attempt.cause() or end.stopped_by or "stopped"
-    else:
+    status, end = _figures(attempt, progress), None
+    verdict: Cause | str | None = None
+    try:
+        if end := attempt.end():
+            verdict = attempt.cause() or end.stopped_by
+    except ValueError as problem:
+        status.findings.append(_damaged(problem))
+    if verdict is None:
         inquest = Inquest(attempt, progress, read_logs(progress.logs, progress.launch))
-        has_ended = progress.ending or inquest.has_ended or not is_alive(attempt, progress)
+        has_ended = end or progress.ending or inquest.has_ended or not is_alive(attempt, progress)
         verdict = inquest.verdict() if has_ended else None
 
     if isinstance(verdict, Cause):
@@ -100,7 +109,7 @@ def status_of_attempt(attempt: Attempt, progress: Progress) -> Status:
     elif progress.last_step_at is None:
         status.detail = "It is starting, and has not trained a step yet."
     else:
-        status.findings = _worries(progress, time.time() - progress.last_step_at)
+        status.findings += _worries(progress, time.time() - progress.last_step_at)
     status.updated = end.time if end else progress.updated
     status.running_s = progress.earlier_running_s + max(0.0, status.updated - progress.started)
     status.training_share = min(1.0, progress.training_s / status.running_s) if status.running_s > 0 else None
@@ -129,6 +138,7 @@ def _figures(attempt: Attempt, progress: Progress) -> Status:
         planned_step_s=progress.planned_step_s,
         planned_tokens_per_s_per_gpu=progress.planned_tokens_per_s_per_gpu,
         restarts=progress.restarts,
+        last_failure=progress.last_failure,
         slurm_job=progress.slurm_job,
         logs=progress.logs,
     )

@@ -26,6 +26,7 @@ class Status:
     planned_tokens_per_s_per_gpu: float | None = None
     checkpoints: list[int] = field(default_factory=list)
     restarts: int | None = None
+    last_failure: str | None = None  # of an earlier attempt
     running_s: float | None = None
     training_share: float | None = None
     updated: float | None = None

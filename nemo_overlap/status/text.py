@@ -61,6 +61,8 @@ def _progress(status: Status) -> Iterator[tuple[str, str]]:
 def _history(status: Status) -> Iterator[tuple[str, str]]:
     if status.restarts is not None:
         yield "Restarts", f"{status.restarts:,}"
+    if status.last_failure:
+        yield "Last failure", status.last_failure
     if status.training_share is not None and status.running_s:
         yield "Training", f"{status.training_share:.0%} of the {_duration(status.running_s)} that its jobs have run"
     if status.updated:

@@ -28,7 +28,28 @@ def srun(node, task, how):
     return f"srun: error: {node}: task {task}: {how}\n{THE_REST}"
 
 
+def aborts(rank, error):
+    return (
+        f"[rank{rank}]:[E102 03:04:05.6 ProcessGroupNCCL.cpp:2057] [PG ID 2 PG GUID 3(DATA_PARALLEL_GROUP) Rank 0] "
+        f"Process group watchdog thread terminated with exception: {error}\n"
+    )
+
+
+ECC = "CUDA error: uncorrectable ECC error encountered"
+NETWORK = "NCCL error: remote process exited or there was a network error, NCCL version 2.27.7"
+TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL("
+
 CASES = {
+    "a GPU's error, after which a victim exits first": (
+        dict(log=aborts(0, NETWORK) + aborts(6, ECC) + srun("n1", 0, "Aborted")),
+        *("exception", [6], ["n2"]),
+    ),
+    "only victims of the network": (dict(log=aborts(0, NETWORK) + srun("n1", 0, "Aborted")), "unknown", [], []),
+    "the watchdog's last word on a timeout": (dict(log=aborts(0, TIMEOUT) + srun("n1", 0, "Aborted")), "hang", [], []),
+    "killed, and then requeued for a retry": (
+        dict(log=srun("n2", 5, "Killed") + slurm_ends(" DUE TO JOB REQUEUE")),
+        *("kill", [5], ["n2"]),
+    ),
     "killed, and NCCL's victims say nothing": (dict(log=srun("n2", 5, "Killed")), "kill", [5], ["n2"]),
     "a crash": (dict(log=srun("n2", 5, "Segmentation fault (core dumped)")), "kill", [5], ["n2"]),
     "the host's memory": (dict(log=srun("n2", 5, "Out Of Memory")), "out_of_memory", [5], ["n2"]),
@@ -81,6 +102,7 @@ def test_the_cause(tmp_path, status, left, kind, ranks, nodes):
         (dict(log=slurm_ends(" DUE TO TIME LIMIT") + THE_REST), "at its time limit"),
         (dict(log=slurm_ends(" DUE TO PREEMPTION") + THE_REST), "was preempted"),
         (dict(log=slurm_ends(" DUE TO JOB REQUEUE"), ending="stopped"), "It saved"),
+        (dict(log=slurm_ends(" DUE TO JOB REQUEUE") + THE_REST), "was requeued"),
         (dict(notes=[(0, "interrupted"), (1, "lost_peer")]), "by a signal"),
     ],
 )
@@ -89,6 +111,20 @@ def test_a_job_that_was_told_to_end_has_not_failed(tmp_path, status, left, why):
     found = status(tmp_path)
     assert (found["state"], found["exit"], found["cause"]) == ("stopped", 0, None)
     assert why in found["detail"]
+
+
+@pytest.mark.parametrize(
+    ("log", "said", "not_said"),
+    [
+        (aborts(5, ECC) + srun("n2", 5, "Aborted"), ECC, "host memory"),
+        (srun("n2", 5, "Segmentation fault"), "last lines", "host memory"),
+        (WATCHDOG + srun("n1", 0, "Aborted"), "Check the network", "that rank"),
+    ],
+)
+def test_the_advice_suits_the_evidence(tmp_path, status, log, said, not_said):
+    attempt_in(tmp_path, log=log)
+    text = status(tmp_path)["text"]
+    assert said in text and not_said not in text
 
 
 def test_a_requeued_job_is_not_judged_by_its_other_launches(tmp_path, status):

@@ -14,7 +14,7 @@ import pytest
 
 from nemo_overlap.cli.main import main
 from nemo_overlap.node import lock
-from nemo_overlap.node.attempts import LAUNCH_VARIABLE, End, LateNodes, begin_attempt, process_space
+from nemo_overlap.node.attempts import LAUNCH_VARIABLE, Cause, End, LateNodes, begin_attempt, process_space
 from nemo_overlap.status.closing import last_words
 from nemo_overlap.status.reading import read_status
 from tests.status.folders import attempt_in, slurm_ends
@@ -110,6 +110,34 @@ def test_a_damaged_file_is_named_and_stops_no_job(tmp_path, status, content):
     assert (found["step"], "\x1b" in found["text"]) == (40, False)
     assert f"[bad-status-file] Cannot read {tmp_path}/status/0001/progress.json" in found["text"]
     assert begin_attempt(tmp_path, 0.0, saves=True)[0].folder.name == "0002"
+
+
+@pytest.mark.parametrize("name", ["cause.json", "end.json"])
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_a_failure_still_shows_without_the_jobs_own_summary(tmp_path, status, name, is_missing):
+    folder = shutil.copytree(STORED / "status_format_1", tmp_path / "run")
+    path = folder / "status/0001" / name
+    path.unlink() if is_missing else path.write_text("")
+    found = status(folder)
+    assert (found["state"], found["cause"]["ranks"]) == ("failed", [3])
+    assert (f"Cannot read {path}" in found["text"]) != is_missing
+
+
+def test_a_damaged_file_is_named_where_nothing_else_tells_of_the_run(tmp_path, capsys):
+    (attempt_in(tmp_path).folder / "progress.json").write_text("")
+    assert main(["status", str(tmp_path)]) == 2
+    assert "progress.json" in capsys.readouterr().err
+
+
+def test_a_restart_does_not_hide_the_failure_before_it(tmp_path, status):
+    failed = attempt_in(tmp_path)
+    failed.write(Cause("kill", "Rank 5 on n2 was killed.", ""))
+    failed.write(End(time.time()))
+    attempt_in(tmp_path, ending="stopped")
+    attempt_in(tmp_path, step=200)
+    assert "Restarts 2 Last failure After step 100: Rank 5 on n2 was killed." in status(tmp_path)["text"]
+    attempt_in(tmp_path)
+    assert status(tmp_path)["last_failure"].startswith("After step 200: The job ended without a summary")
 
 
 def test_the_files_that_are_opened_do_not_grow_with_the_ranks_or_the_restarts(tmp_path, monkeypatch):
