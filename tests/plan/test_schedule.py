@@ -63,6 +63,12 @@ def test_a_from_scratch_rate_on_trained_weights():
     assert "set lr=3e-05" in message(plan_of(restore_from="/weights", **REAL), "from-scratch-rate")
     assert "from-scratch-rate" not in codes(plan_of(restore_from="/weights", lr=3e-5, **REAL))
     assert "from-scratch-rate" not in codes(plan_of(**REAL))
+    assert "from-scratch-rate" in codes(plan_of("llama31_405b", restore_from="/weights", lr=8e-5, **REAL))  # Meta's
+
+
+def test_a_rate_with_the_wrong_exponent():
+    assert codes(plan_of(lr="3e5"), "error") == codes(plan_of(lr=3e-2), "warning") == {"high-rate"}
+    assert "high-rate" not in codes(plan_of(lr=1e-3))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,9 @@ def _read_words(path: str) -> list[str]:
     if punctuated := [item for item in words if re.search(r"""[,;"']""", item)]:
         rule = "Separate the words by spaces, as in `0.7 /data/web 0.3 /data/books`, or use YAML for such a name."
         raise refusal(path, f"{punctuated[0]!r:.200} holds a comma, a semicolon or a quote. {rule}")
+    if foreign := [item for item in words if item.endswith("\\") or re.search(r":[0-9.]+$", item)]:
+        rule = "Write only weights and prefixes, as in `0.7 /data/web 0.3 /data/books`, or use YAML for such a name."
+        raise refusal(path, f"{foreign[0]:.200} would be taken for a prefix. {rule}")
     return words
 
 
@@ -72,7 +75,8 @@ def _by_split(content: Any) -> dict[str, Any]:
     splits = {}
     for name, blend in content.items():
         if (split := _SPLIT_NAMES.get(word(name))) is None:
-            raise ValueError(f"{name!r} is not a split. {suggest(word(name), _SPLITS)}")
+            way_out = "Of a larger config, keep only the list of weights and prefixes."
+            raise ValueError(f"{name!r} is not a split. {suggest(word(name), _SPLITS)} {way_out}")
         if split in splits:
             raise ValueError(f"the {split} split is given twice, the second time as {name}. Keep one.")
         splits[split] = blend.split() if isinstance(blend, str) else blend  # Megatron takes one string for a list
@@ -103,6 +107,8 @@ def _parts(blend: Any, split: str) -> list[Part]:
 def _from_list(items: list[Any]) -> list[Part]:
     """As in Megatron, weights and prefixes take turns, or there are no weights at all."""
     items = list(map(_prefix, items))
+    if joined := [item for item in items if re.match(r"[0-9.]+\s+[/~$]", item)]:
+        raise ValueError(f"{joined[0]!r:.200} holds a weight and a prefix. Make each an item of its own.")
     if all(as_number(item) is None for item in items):
         return [Part(prefix, None) for prefix in items]
     rule = "Put a weight before every prefix, as in `0.7 /data/web 0.3 /data/books`, or before none."

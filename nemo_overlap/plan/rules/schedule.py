@@ -15,6 +15,9 @@ _REHEARSAL_STEPS, _BENCHMARK_STEPS = 20, 50
 # NeMo sizes the data index by the step count, and builds it while the GPUs wait; its own default is over a million.
 _TRAINING_STEPS = 10_000
 _LONGEST_WARMUP = 2000
+# Shares of the recipe's rate. NeMo has one for every size, and Llama 3 405B was trained from scratch at 0.27 of it
+# (The Llama 3 Herd of Models, table 3).
+_FROM_SCRATCH, _IMPLAUSIBLE = 0.25, 10
 _AS_IN_NEMO = "As in NeMo's recipes."
 
 
@@ -115,10 +118,19 @@ def _findings(job: Job, schedule: Schedule, pins: Pins) -> Iterator[Finding]:
         chosen = job.plans_schedule and pins.set_by_user(Schedule.warmup_steps)
         report = error if chosen else note if job.synthetic_data else warning
         yield report("bad-schedule", f"{message} Lower {field}, or train for longer.")
+    if lr and job.recipe_lr:
+        yield from _high_rate(job, lr, job.recipe_lr, pins)
+
+
+def _high_rate(job: Job, lr: float, recipe_lr: float, pins: Pins) -> Iterator[Finding]:
     continues = any(pins.why(each).origin == "record" for each in settings_of(Schedule) if each in pins)
-    if job.restores and lr and job.recipe_lr and lr >= job.recipe_lr and not continues:
+    if lr > _IMPLAUSIBLE * recipe_lr:
+        report = error if lr > 1 else warning
+        message = f"lr={lr:g} is {lr / recipe_lr:,.0f} times the recipe's {recipe_lr:g}, so training may diverge."
+        yield report("high-rate", f"{message} Check its exponent, or drop lr.")
+    elif job.restores and lr > _FROM_SCRATCH * recipe_lr and not continues:
         yield warning(
             "from-scratch-rate",
-            f"The run starts from trained weights with lr={lr:g}, which is as high as the rate for training from "
-            f"scratch, and may undo much of what they hold. Unless that is meant, set lr={job.recipe_lr / 10:g} or so.",
+            f"The run starts from trained weights with lr={lr:g}, which is as high as rates for training from "
+            f"scratch, and may undo much of what they hold. Unless that is meant, set lr={recipe_lr / 10:g} or so.",
         )
