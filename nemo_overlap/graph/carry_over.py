@@ -1,4 +1,4 @@
-"""Gives a resubmitted recipe the mathematics that its run began with."""
+"""Gives a resubmitted recipe the mathematics that its run began with, and its rule for keeping checkpoints."""
 
 import sys
 from dataclasses import replace
@@ -23,7 +23,7 @@ _UNSET = object()
 def carry_over(graph: Any, request: Request, resumed: ResumeState) -> None:
     """Changes in `graph` what the kept keys would have changed in the factory's result, unless the user has."""
     note = note_of(graph)
-    recipe, keys = RECIPES[note.name], note.keys | resumed.mathematics_for(request)
+    recipe, keys = RECIPES[note.name], resumed.retention_for(request) | note.keys | resumed.mathematics_for(request)
     _merge(build_recipe(recipe, note.keys), build_recipe(recipe, keys), graph)
     write_note(graph, replace(note, keys=keys))
 

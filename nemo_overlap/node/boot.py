@@ -41,7 +41,7 @@ def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) 
     resume_state = None
     if job and job.saves and job.run_dir:
         step = task.request.pins[RunOptions.resume_step]
-        going_back = GoBack(step, task.digest) if step else None
+        going_back = GoBack(step, task.keys_digest) if step else None
         if checkpoint := to_resume_from(Path(job.run_dir, checkpoints.FOLDER), going_back):
             resume_state = read_resume_state(job.run_dir, checkpoint.path)
     if job and job.rehearsal:
@@ -74,7 +74,8 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
     if plan := node.booted_plan():
         if roster and roster.join(Vote.of(plan)):
             roster.call_the_roll(plan.job.startup_timeout_s, say, plan.job.run_dir)
-        env, findings, title = plan.env, (*plan.findings, *task_findings.on_slurm(plan.job)), plan.title
+        env, title = plan.env, plan.title
+        findings = (*plan.findings, *task_findings.on_slurm(plan.job), *task_findings.in_its_folder(plan.job))
     else:
         decisions = script_environment(task.request, node.hardware)
         env, findings, title = decisions.env, tuple(decisions.findings), f"a script on {node.hardware.gpu.key}"

@@ -1,6 +1,7 @@
 """The checkpoints in a run's folder, found without torch. docs/checkpoints.md describes their names."""
 
 import contextlib
+import os
 import pickletools
 import re
 import zipfile
@@ -13,6 +14,7 @@ LAST = "-last"  # NeMo's ending for the checkpoint to resume from
 UNFINISHED = "-unfinished"  # NeMo's marker, beside a checkpoint that is being written or deleted
 _STEP_IN_NAME = re.compile(r"(?<![a-z_])step=([0-9]+)")
 _OWN_NAME = re.compile(r"step=[0-9]+(-v[0-9]+)?")
+_CONTENTS = ("weights", "common.pt")
 _PICKLE_BOOKKEEPING = ("BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME")
 
 
@@ -32,10 +34,17 @@ def one_for_each_step(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
     """Lists every whole checkpoint, oldest first. Of those with one step, the best to resume from comes last."""
-    named = [path for path in folder.glob("*") if _STEP_IN_NAME.search(path.name) or path.name.endswith("last")]
+    named = [path for path in folder.glob("*") if _is_named_as_one(path)]
     whole = [path for path in named if path.is_dir() and not path.name.endswith("-EMA") and _is_whole(path)]
     found = [Checkpoint(step, path) for path in whole if (step := step_of(path)) is not None]
     return sorted(found, key=_order)
+
+
+def _is_named_as_one(path: Path) -> bool:
+    if _OWN_NAME.fullmatch(path.name) or path.name.endswith("last"):
+        return True
+    # An export such as `step=5000-hf` has the step in its name too.
+    return bool(_STEP_IN_NAME.search(path.name)) and any(os.path.lexists(path / each) for each in _CONTENTS)
 
 
 def marker(checkpoint: Path, ending: str) -> Path:

@@ -19,7 +19,7 @@ class GoBack(NamedTuple):
     """A job's `resume_step`. A requeue, a restart or the same command again makes the same request."""
 
     step: int
-    task: str | None  # the digest of the task that the node was booted for, if any
+    task: str | None  # the `keys_digest` of the task that the node was booted for, if any
     keys: str | None = None  # the digest of the factory's keys, which the boot stage does not know
 
     def was_granted(self, folder: Path) -> bool:

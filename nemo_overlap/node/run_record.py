@@ -10,7 +10,7 @@ from typing import Any
 from nemo_overlap.node.checkpoint_format import is_reshardable
 from nemo_overlap.node.checkpoints import folder_of, step_of
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.keys import MATHEMATICS, STATE, checked
+from nemo_overlap.plan.keys import MATHEMATICS, RETENTION, STATE, checked
 from nemo_overlap.plan.records.hardware import CPU
 from nemo_overlap.plan.records.job import FULL_PRECISION, Job
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
@@ -72,6 +72,7 @@ def read_resume_state(folder: str | Path, checkpoint: Path | None = None) -> Res
         pins = _mathematics(record["mathematics"]) | _state(state if reshardable else record.get("bound_to") or state)
         pins |= Pins.named(plan, FROM_THE_RECORD).only(_WHERE_IT_RAN)
         pins |= Pins.named(record, FROM_THE_RECORD).only([RunOptions.restore_from])
+        pins |= checked(Pins.named(record.get("retention", {}), FROM_THE_RECORD).only(RETENTION))
         resumed = ResumeState(pins, record["mathematics"].get("blend"), reshardable, plan["recipe"])
         progress = progress_at(record["history"], (step_of(folder_of(checkpoint)) if checkpoint else None) or 0)
         return replace(resumed, rehearsal=bool(plan["recipe"]) and plan["gpu"] == CPU.key, progress=progress)

@@ -29,6 +29,12 @@ class Task:
     def submitted(self) -> bool:
         return self.keys is None
 
+    @property
+    def keys_digest(self) -> str:
+        """Changes with the keys and the node count, but not with the executor's variables or with our release."""
+        stated = [self.request.pins.without_none().by_name, self.job and self.job.num_nodes]
+        return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:12]
+
     def to_dict(self) -> Stored:
         request = _changed_fields(self.request) | {"pins": _pins_to_dict(self.request.pins)}
         job = _job_to_dict(self.job) if self.job else None

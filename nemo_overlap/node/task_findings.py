@@ -1,10 +1,11 @@
-"""What only a running Slurm task can tell: the CPUs that it got, and how long its torchrun lets a save take."""
+"""What only a running task can tell: its CPUs, how long its torchrun lets a save take, and what its folder holds."""
 
 import os
 import sys
 from collections.abc import Iterator
 
 from nemo_overlap.node.binding import is_one_rank
+from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.sources import find_source
@@ -24,6 +25,15 @@ def on_slurm(job: Job) -> Iterator[Finding]:
         message = "When the job is preempted, this torchrun kills the ranks after 30 s, even in the middle of a save."
         way_out = f"Remove the executor's launcher and set ntasks_per_node={job.gpus_per_node}."
         yield warning("save-cut-short", f"{message} {way_out}")
+
+
+def in_its_folder(job: Job) -> Iterator[Finding]:
+    if job.recipe and job.run_dir and not job.saves and (saved := whole_checkpoints(job.run_dir)):
+        yield warning(
+            "not-resumed",
+            f"{job.run_dir} holds a run at step {saved[-1].step:,}, but this job is a benchmark, which neither resumes "
+            "nor saves. To continue the run, give its data_path and tokenizer again, or its save_every.",
+        )
 
 
 def _torchrun_can_wait() -> bool:

@@ -29,6 +29,7 @@ CALLBACK_KEYS = {setting.name: setting for setting in SETTINGS if setting.callba
 MATHEMATICS = tuple(setting for setting in SETTINGS if setting.kept == "mathematics")
 # Megatron's checkpoint holds optimizer state as it lies in the buckets of one layout. Only DP may change.
 STATE = tuple(setting for setting in SETTINGS if setting.kept == "state")
+RETENTION = tuple(setting for setting in SETTINGS if setting.kept == "retention")
 
 _Typed = Mapping[str, Any] | Iterable[tuple[str, Any]]
 

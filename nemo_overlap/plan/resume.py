@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nemo_overlap.plan.findings import Finding, error, warning
-from nemo_overlap.plan.keys import MATHEMATICS
+from nemo_overlap.plan.keys import MATHEMATICS, RETENTION
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import FULL_PRECISION, Job
 from nemo_overlap.plan.records.pins import Pins, Why
@@ -74,6 +74,9 @@ class ResumeState:
         elif Schedule.tokens in kept:  # the budget holds, even if the batch changes
             kept = kept.without([Schedule.max_steps])
         return kept.without([Schedule.min_lr]) if self._min_lr_follows(request) else kept
+
+    def retention_for(self, request: Request) -> Pins:
+        return self.pins.only(setting for setting in RETENTION if setting not in request.pins)
 
     def _min_lr_follows(self, request: Request) -> bool:
         """Tells whether the run had the usual minimum, so that a new rate or shape brings its own."""

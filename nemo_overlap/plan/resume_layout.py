@@ -15,6 +15,7 @@ from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resolve import resolve
 
 _AS_BEFORE = "There is a checkpoint, so the run keeps what its record says."
+_DTYPES = (Job.precision, Job.grad_reduce_in_fp32)  # Megatron names each bucket by them
 _UNBIND = (
     "Resume it once as it was, on GPUs where that layout works, until it has saved: a checkpoint of this release loads "
     "into any layout (docs/resharding.md has the exceptions). Or start a run under another name with restore_from, "
@@ -29,7 +30,7 @@ def resolve_for_checkpoint(job: Job, hardware: Hardware, request: Request, befor
         plan = _best_plan(job, hardware, request, before)
         return plan.with_findings(*_free_verdict(plan, state))
     plan = resolve(job, hardware, request.with_fallbacks(state))
-    return plan.with_findings(_bound_verdict(plan, state))
+    return plan.with_findings(_bound_verdict(plan, state | before.only(_DTYPES)))
 
 
 def _best_plan(job: Job, hardware: Hardware, request: Request, before: Pins) -> Plan:
@@ -55,7 +56,7 @@ def _step_s(plan: Plan) -> float:
 
 
 def _changes(before: Pins, now: Pins) -> str:
-    changed = [setting for setting in STATE if setting in before and setting in now and now[setting] != before[setting]]
+    changed = [each for each in (*STATE, *_DTYPES) if each in before and each in now and now[each] != before[each]]
     return ", ".join(f"{setting.name}={now[setting]} (it was {before[setting]})" for setting in changed)
 
 

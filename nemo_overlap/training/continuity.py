@@ -9,6 +9,7 @@ from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resume import START_ANOTHER
+from nemo_overlap.training import data_order
 from nemo_overlap.training.access import explicit_arguments, get, has
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.observe import as_json
@@ -20,31 +21,41 @@ _OF_THE_MODEL = (
     *("hidden_dropout", "attention_dropout", "normalization", "layernorm_epsilon", "qk_layernorm", "window_size"),
     *("position_embedding_type", "rotary_base", "rotary_percent", "seq_len_interpolation_factor", "scale_factor"),
     *("moe_router_topk", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_z_loss_coeff"),
-    *("moe_expert_capacity_factor", "calculate_per_token_loss"),
+    *("moe_expert_capacity_factor", "moe_router_score_function", "moe_router_pre_softmax", "moe_input_jitter_eps"),
+    *("moe_router_topk_scaling_factor", "moe_router_bias_update_rate", "calculate_per_token_loss"),
+    *("activation_func", "layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm", "softmax_scale"),
+    *("rotary_interleaved", "old_context_len", "low_freq_factor", "high_freq_factor"),
 )
+_OF_FP8 = ("fp8_recipe", "fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo", "first_last_layers_bf16")
 _OF_THE_OPTIMIZER = ("optimizer", "clip_grad")
 _OF_THE_DATA = ("split", "eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 
 
 def describe_trainer(job: Job, configs: NemoConfigs) -> Record:
-    """Returns the record's `model` and `fields`."""
+    """Returns the record's `model`, `fields` and `data_order`."""
     sizes = asdict(job.model)
     model = {name: sizes[name] for name in _SHAPE} | {"vocab_size": get(configs.config, "vocab_size")}
     tokenizer = get(configs.data, "tokenizer")
-    if job.recipe and not job.synthetic_data and tokenizer is not None:
+    if not job.synthetic_data and has(tokenizer, "vocab_size"):
         model["tokenizer"] = tokenizer_signature(tokenizer)
     pieces = (
         ("model.config", configs.config, _OF_THE_MODEL),
+        ("model.config", configs.config, _OF_FP8 if get(configs.config, "fp8") else ()),
         ("optim.config", configs.optimizer, _OF_THE_OPTIMIZER),
         ("data", configs.data, _OF_THE_DATA),
     )
     fields = {
-        f"{path}.{name}": as_json(get(piece, name))
+        f"{path}.{name}": _by_name(get(piece, name))
         for path, piece, names in pieces
         for name in names
         if has(piece, name)
     }
-    return {"model": model, "fields": fields}
+    return {"model": model, "fields": fields, data_order.RECORD_KEY: data_order.describe_order(configs.data)}
+
+
+def _by_name(value: Any) -> Any:
+    """A function's text has its address, which differs from job to job."""
+    return get(value, "__name__", type(value).__name__) if callable(value) else as_json(value)
 
 
 def blend_of(configs: NemoConfigs) -> Any:
@@ -68,6 +79,7 @@ def continuity_findings(record: Record, job: Job, configs: NemoConfigs, data_pat
     for name, (old, new) in changes_between(record.get("fields", {}), now["fields"]).items():
         message = f"The run had {name}={old}, and continues with {new}."
         yield warning("mathematics-changed", f"{message} An override holds only for the job that has it.")
+    yield from data_order.order_findings(configs.data, record)
     before = record["mathematics"]
     same_name = data_path == before.get(RunOptions.data_path.name)  # or that change is reported already
     if same_name and before.get("blend") and before["blend"] != blend_of(configs):

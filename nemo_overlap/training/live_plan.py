@@ -34,7 +34,7 @@ from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.schedule import schedule_pins
 from nemo_overlap.plan.rules.variables import CONNECTIONS
 from nemo_overlap.recipes import RECIPES
-from nemo_overlap.training import context, ranks
+from nemo_overlap.training import context, data_order, ranks
 from nemo_overlap.training.access import get
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.continuity import continuity_findings
@@ -87,6 +87,8 @@ def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: Bef
     if applied:
         plan = plan.with_findings(*differences(applied, plan))
     if plan.ok and (folder := resumed_folder(trainer)) and (record := read_record(folder)):
+        if request.mode == "tuned":
+            data_order.keep_order(configs.data, record)
         plan = plan.with_findings(*continuity_findings(record, job, configs, request.pins[RunOptions.data_path]))
     return plan.with_findings(
         *_late_environment(plan, request, booted=bool(node and node.in_time)),

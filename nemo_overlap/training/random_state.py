@@ -1,5 +1,6 @@
-"""A rank's random-number generators, in a form that `torch.load` reads with `weights_only`."""
+"""A rank's random-number generators, as bytes that `torch.load` reads with `weights_only`."""
 
+import io
 import random
 from typing import Any
 
@@ -10,10 +11,10 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 State = dict[str, Any]
 
 
-def capture() -> State:
+def capture() -> bytes:
     kind, words, *position = numpy.random.get_state()
     streams = get_cuda_rng_tracker().get_states()
-    return {
+    state = {
         "python": random.getstate(),
         "numpy": (kind, numpy.asarray(words).tolist(), *position),
         "cpu": torch.get_rng_state(),
@@ -21,6 +22,13 @@ def capture() -> State:
         # A tracker that supports CUDA graphs holds generators, and the plain one holds their states.
         "streams": {name: each if torch.is_tensor(each) else each.get_state() for name, each in streams.items()},
     }
+    torch.save(state, packed := io.BytesIO())
+    return packed.getvalue()
+
+
+def unpack(captured: bytes) -> State:
+    state: State = torch.load(io.BytesIO(captured), weights_only=True)
+    return state
 
 
 def restore(state: State) -> None:

@@ -19,7 +19,7 @@ from nemo_overlap.node.run_record import (
     read_resume_state,
     write_record,
 )
-from nemo_overlap.plan.keys import MATHEMATICS
+from nemo_overlap.plan.keys import MATHEMATICS, RETENTION
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
@@ -68,6 +68,7 @@ def make_record(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | Non
         "mathematics": _mathematics(plan, configs, keys),
         **describe_trainer(plan.job, configs),
         RunOptions.restore_from.name: keys[RunOptions.restore_from],
+        "retention": keys.only(RETENTION).by_name,
         "hardware": probe.to_dict() if probe else None,
         "versions": {"nemo-overlap": __version__, "python": sys.version.split()[0], **_versions()},
     }

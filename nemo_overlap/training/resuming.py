@@ -48,7 +48,8 @@ class ResumeByStep(nl.AutoResume):
 
     def _request(self) -> GoBack | None:
         node = Node.of_this_process()
-        return GoBack(self.resume_step, node.task.digest if node else None, self.recipe) if self.resume_step else None
+        task = node.task.keys_digest if node else None
+        return GoBack(self.resume_step, task, self.recipe) if self.resume_step else None
 
     def _find_trainer_ckpt_path(self) -> Path | None:
         folder = self.resume_from_directory or (AppState().log_dir and Path(AppState().log_dir, checkpoints.FOLDER))

@@ -57,8 +57,7 @@ class SaveByStep(nl.ModelCheckpoint):
         super().setup(trainer, pl_module, stage)
 
     def nemo_topk_check_previous_run(self) -> None:
-        if self.monitor:  # with `save_top_k=0`, NeMo would delete the best checkpoints of every earlier job
-            super().nemo_topk_check_previous_run()
+        """NeMo would rank and delete every checkpoint in the folder. The callback's saved state lists our own."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._newest_step = step = trainer.global_step
@@ -125,8 +124,8 @@ class SaveByStep(nl.ModelCheckpoint):
         mark_whole = super()._get_finalize_save_checkpoint_callback(trainer, *arguments)
 
         def finalize() -> None:
+            folder_lock.require_held(trainer)  # or another job may be writing under the same name
             mark_whole()
-            folder_lock.require_held(trainer)
             if trainer.is_global_zero:
                 _try_to_tidy(retention.link_newest, Path(self.dirpath))
                 _try_to_tidy(self._delete_expired, Path(self.dirpath))

@@ -1,7 +1,9 @@
 """Seeds a run, carries its random streams over a resume, and can make it repeatable to the bit."""
 
+import json
 import pickle
 import random
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,9 @@ from nemo_overlap.plan.findings import warning
 from nemo_overlap.training import random_state, ranks
 from nemo_overlap.training.access import get
 
-STATE_FILE = "random_state.pt"  # beside a checkpoint's `weights`, where NeMo does not look
+# Beside a checkpoint's `weights`, where NeMo does not look. Each of thousands of ranks reads only its own member.
+STATE_FILE = "random_state.zip"
+_HEADER = "header.json"
 _FORMAT = 1
 _DRAWN_IN_TRAINING = ("hidden_dropout", "attention_dropout", "moe_input_jitter_eps")
 _SEEDS_A_STEP = 100_003  # more than the offsets of all stages and of Megatron's streams
@@ -53,15 +57,16 @@ class Seeded(Callback):
         states = ranks.gather(random_state.capture())
         if trainer.is_global_zero:
             checkpoint.mkdir(parents=True, exist_ok=True)
-            torch.save(
-                {"format": _FORMAT, "drawn_for": self._drawn_for(trainer), "ranks": states}, checkpoint / STATE_FILE
-            )
+            with zipfile.ZipFile(checkpoint / STATE_FILE, "w") as archive:
+                archive.writestr(_HEADER, json.dumps({"format": _FORMAT, "drawn_for": self._drawn_for(trainer)}))
+                for rank, state in enumerate(states):
+                    archive.writestr(f"{rank}.pt", state)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.ckpt_path:
             return
         try:
-            self._resumed = read_states(folder_of(trainer.ckpt_path), self._drawn_for(trainer))[trainer.global_rank]
+            self._resumed = read_state(folder_of(trainer.ckpt_path), trainer.global_rank, self._drawn_for(trainer))
         except LookupError as why:
             if trainer.is_global_zero and any(get(pl_module.config, name) for name in _DRAWN_IN_TRAINING):
                 message = f"Dropout draws other masks than an unbroken run would, because {why}. Training is as sound."
@@ -95,18 +100,20 @@ class Seeded(Callback):
         }
 
 
-def read_states(checkpoint: Path, drawn_for: dict[str, int]) -> list[random_state.State]:
-    """Returns each rank's streams. Raises LookupError with the reason, if the checkpoint has none that fit."""
+def read_state(checkpoint: Path, rank: int, drawn_for: dict[str, int]) -> random_state.State:
+    """Returns a rank's streams. Raises LookupError with the reason, if the checkpoint has none that fit."""
     path = checkpoint / STATE_FILE
     if not path.exists():
         raise LookupError("the checkpoint holds no random-number state")
     try:
-        stored = torch.load(path, weights_only=True)
-        version, before, states = stored["format"], stored["drawn_for"], list(stored["ranks"])
-    except (OSError, RuntimeError, EOFError, ValueError, LookupError, TypeError, pickle.UnpicklingError):
+        with zipfile.ZipFile(path) as archive:
+            header = json.loads(archive.read(_HEADER))
+            version, before = header["format"], header["drawn_for"]
+            if (version, before) == (_FORMAT, drawn_for):
+                return random_state.unpack(archive.read(f"{rank}.pt"))
+    except (OSError, RuntimeError, ValueError, LookupError, TypeError, zipfile.BadZipFile, pickle.UnpicklingError):
         raise LookupError(f"{path} is damaged") from None
     if version != _FORMAT:
         raise LookupError(f"{path} is from a newer nemo-overlap")
-    if changed := [f"{name}={before.get(name)}" for name, now in drawn_for.items() if before.get(name) != now]:
-        raise LookupError(f"the checkpoint was saved with {', '.join(changed)}")
-    return states
+    changed = [f"{name}={before.get(name)}" for name, now in drawn_for.items() if before.get(name) != now]
+    raise LookupError(f"the checkpoint was saved with {', '.join(changed)}")

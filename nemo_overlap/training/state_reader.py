@@ -36,7 +36,8 @@ class StateReader:
         for piece in pieces:
             targets = _views(into, piece.box, start - piece.start)
             copied = sum(_copy(sources, targets) for sources in self._state_chunks(name, piece.tensor, targets))
-            if copied < sum(box.size for box, _ in targets) and not piece.padded:
+            only_padding_is_new = piece.padded and self._places[piece.tensor]
+            if copied < sum(box.size for box, _ in targets) and not only_padding_is_new:
                 message = (
                     f"{self._files.path} lacks optimizer state for {piece.tensor}, so this run trains other weights "
                     "than it did. Undo that change, or start a run under another name with restore_from."

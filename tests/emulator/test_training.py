@@ -63,12 +63,13 @@ def kill_after_the_save(recipe):
     adding(on_train_batch_start=kill)(recipe)
 
 
-def test_a_killed_run_resumes_exactly(main_job, tmp_path):
+def test_a_killed_run_resumes_exactly(main_job, tmp_path, output):
     keys = dict(MAIN_JOB, dir=tmp_path, save_every=2)
     with pytest.raises(RuntimeError, match="ended with status -9"):
         emulated(llama3_70b_perf, kill_after_the_save, **keys)
     resumed = emulated(llama3_70b_perf, **keys)
     assert (resumed.losses, resumed.norms) == (main_job.losses[2:], main_job.norms[2:])
+    assert "-changed]" not in output()
 
 
 def without_our_loading(recipe):

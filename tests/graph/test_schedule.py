@@ -151,7 +151,8 @@ OF_THE_GRAPH = dict(
 
 def test_the_table_of_keys_is_whole():
     elsewhere = {"restore_from", "numa_binding"}  # a warning, and the boot stage's own
-    assert {each.name for each in settings_of(RunOptions) if not each.kept} == {*OF_THE_GRAPH, *elsewhere} < set(KEYS)
+    others = {each.name for each in settings_of(RunOptions) if each.kept != "mathematics"}
+    assert others == {*OF_THE_GRAPH, *elsewhere} < set(KEYS)
 
 
 @pytest.mark.parametrize("key", OF_THE_GRAPH)

@@ -3,10 +3,11 @@
 import os
 import pickle
 import zipfile
+from dataclasses import replace
 
 import pytest
 
-from nemo_overlap.node import boot, retention
+from nemo_overlap.node import boot, retention, task_findings
 from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.node.going_back import REQUEST_FILE, GoBack, set_aside_after, to_resume_from
 from nemo_overlap.node.retention import Retention
@@ -168,7 +169,27 @@ def test_the_boot_stage_plans_for_the_checkpoint_that_will_be_resumed(folder, mo
     assert planned_for()[0] == "step=10"
     name, task = planned_for(resume_step=2)
     assert name == "step=2"
-    GoBack(2, task.digest, "keys").note_granted(folder)
+    GoBack(2, task.keys_digest, "keys").note_granted(folder)
     assert planned_for(resume_step=2)[0] == "step=10"
+    assert planned_for(resume_step=2, lr=1e-3)[0] == "step=2"
+    with_a_new_secret = Task(task.job, replace(task.request, env={"WANDB_API_KEY": "new"}))
+    assert boot.inspect_node(with_a_new_secret).resume_state.name == "step=10"
     with pytest.raises(JobError, match="no-such-checkpoint"):
         planned_for(resume_step=3)
+
+
+def test_an_export_beside_a_checkpoint_is_not_taken_for_one(folder):
+    (folder / "step=2-hf").mkdir()
+    save(folder, Retention(1), 2)
+    assert [path.name for _, path in whole_checkpoints(folder.parent)] == ["step=2"]
+    assert (folder / "step=2-last").exists()
+
+
+def test_a_benchmark_in_a_runs_folder_says_that_it_does_not_resume(folder):
+    def found(**keys):
+        job, _ = job_and_request(dir=str(folder.parents[1]), **keys)
+        return [finding.code for finding in task_findings.in_its_folder(job)]
+
+    assert found() == []
+    save(folder, Retention(1), 2)
+    assert (found(lr=1e-4), found(save_every=2)) == (["not-resumed"], [])

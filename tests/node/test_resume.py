@@ -8,7 +8,7 @@ from nemo_overlap.node.probe import Probe
 from nemo_overlap.node.run_record import write_record
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError
-from nemo_overlap.plan.keys import KEYS, user_pins
+from nemo_overlap.plan.keys import KEYS, MATHEMATICS, user_pins
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import settings_of
@@ -62,6 +62,7 @@ def test_the_user_may_change_the_mathematics_but_not_the_state(run):
     assert "global_batch_size=128" in message(plan, "mathematics-changed")
     assert "tp=8 (it was 4)" in message(run.resumes("h100", tp=8), "cannot-resume")
     assert "overlap_grad_reduce=False" in message(run.resumes("h100", overlap_grad_reduce=False), "cannot-resume")
+    assert "precision=fp8 (it was bf16)" in message(run.resumes("h100", precision="fp8"), "cannot-resume")
 
 
 REAL = dict(data_path="/data/web", tokenizer="/models/llama")
@@ -131,7 +132,7 @@ NEEDS = {key: dict(cp=2) for key in ("cp_algorithm", "cp_send_recv_overlap")}
 
 
 def test_the_table_of_keys_is_whole():
-    assert {*OTHER_VALUES, *(each.name for each in settings_of(RunOptions) if not each.kept)} == set(KEYS)
+    assert {*OTHER_VALUES, *(each.name for each in settings_of(RunOptions) if each not in MATHEMATICS)} == set(KEYS)
 
 
 @pytest.mark.parametrize("reshardable", [False, True])

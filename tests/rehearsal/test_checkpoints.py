@@ -160,6 +160,24 @@ def test_checkpoints_under_nemos_names_resume_and_are_never_deleted(tmp_path, _f
     assert steps(tmp_path) == [*earlier, 8]
     assert "dropout-differs" not in output()
 
+    def keeping_the_best(recipe):
+        fdl.assign(recipe.log.ckpt, save_top_k=1, monitor="val_loss")
+
+    for max_steps in (12, 16):
+        small(tmp_path, keeping_the_best, keep_last=1, max_steps=max_steps, validate_every=1)
+    assert contents(folder).items() > before.items()
+    assert len([step for step in steps(tmp_path) if step > 5]) <= 2  # the best and the last
+
+
+def test_a_job_that_leaves_out_the_keys_deletes_no_more_than_the_run_did(tmp_path, finished, monkeypatch):
+    def job(**keys):
+        keys |= dict(rehearse=True, dir=tmp_path, name="run", num_gpus_per_node=1, save_every=2)
+        run_recipe(on_node(llama3_70b_perf(**keys), monkeypatch))
+        return steps(tmp_path)
+
+    assert job(max_steps=10, keep_every=3) == [6, 8, 9, 10]  # the run has keep_last=4
+    assert job(max_steps=16)[-5:] == [9, 12, 14, 15, 16]
+
 
 def test_a_second_job_is_refused_on_every_rank_and_the_first_goes_on(tmp_path, _finished):
     fork = multiprocessing.get_context("fork")
@@ -240,7 +258,7 @@ def test_dropout_resumes_exactly_and_says_so_where_it_cannot(tmp_path, output):
     assert (resumed.losses, resumed.norms) == (unbroken.losses[2:], unbroken.norms[2:])
     assert re.findall(r"(?<=validating after step )\d|dropout-differs", output()) == ["4"]
 
-    (tmp_path / "run/checkpoints/step=4/random_state.pt").unlink()
+    (tmp_path / "run/checkpoints/step=4/random_state.zip").unlink()
     assert with_dropout(tmp_path, resume_step=4).losses[0] != unbroken.losses[4]
     assert "because the checkpoint holds no random-number state" in output()
 

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import pytest
+from nemo.collections.llm import GPTModel
 
 from nemo_overlap.node.checkpoint_format import is_reshardable
 from nemo_overlap.node.checkpoints import whole_checkpoints
@@ -102,3 +103,17 @@ def test_a_checkpoint_without_an_index_binds_the_run_until_its_next_save(tmp_pat
     legs += [leg(llama3_70b_perf, **keys, **on(2, tp=2)), by_megatron_alone(on(2, tp=2))]
     assert_state_is_handed_on(legs)
     assert losses_of(legs) == pytest.approx(train(llama3_70b_perf, max_steps=4 * LEG, **on(1)).losses, rel=1e-5)
+
+
+def test_an_embedding_that_was_frozen_does_not_resume_from_zeros(tmp_path, output):
+    def freeze(model, _configure=GPTModel.configure_model, **keywords):
+        _configure(model, **keywords)
+        model.module.embedding.requires_grad_(False)
+
+    keys = dict(dir=tmp_path, save_every=1, **on(1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GPTModel, "configure_model", freeze)
+        train(llama3_70b_perf, max_steps=1, **keys)
+    with pytest.raises(RuntimeError, match="ended with status 1"):
+        train(llama3_70b_perf, max_steps=2, **keys)
+    assert "lacks optimizer state for module.embedding" in output().replace("for embedding", "for module.embedding")

@@ -9,7 +9,7 @@ import torch
 from nemo_overlap.node.going_back import GoBack
 from nemo_overlap.node.lock import holder
 from nemo_overlap.node.retention import Retention
-from nemo_overlap.training.seeding import STATE_FILE, read_states
+from nemo_overlap.training.seeding import STATE_FILE, read_state
 
 RUN = Path(__file__).with_name("run_folder_1")
 ONE_RANK = dict(seed=1234, ranks=1, tp=1, pp=1, vp=1, cp=1, ep=1, etp=1, micro_batch_size=2)
@@ -31,15 +31,15 @@ def test_a_checkpoint_that_was_marked_temporary_still_expires(tmp_path):
 
 
 def test_random_streams_open_for_their_own_seed_and_layout_only():
-    [state] = read_states(RUN / "checkpoints/step=2", ONE_RANK)
+    state = read_state(RUN / "checkpoints/step=2", 0, ONE_RANK)
     assert torch.Generator().set_state(state["streams"]["model-parallel-rng"]).initial_seed() > 0
     assert state.keys() == {"python", "numpy", "cpu", "cuda", "streams"}
     with pytest.raises(LookupError, match=r"saved with seed=1234$"):
-        read_states(RUN / "checkpoints/step=2", ONE_RANK | {"seed": 7})
+        read_state(RUN / "checkpoints/step=2", 0, ONE_RANK | {"seed": 7})
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100, 5000])
 def test_random_streams_that_were_cut_short_do_not_stop_a_resume(tmp_path, kept_bytes):
     (tmp_path / STATE_FILE).write_bytes((RUN / "checkpoints/step=2" / STATE_FILE).read_bytes()[:kept_bytes])
     with pytest.raises(LookupError, match="is damaged"):
-        read_states(tmp_path, ONE_RANK)
+        read_state(tmp_path, 0, ONE_RANK)

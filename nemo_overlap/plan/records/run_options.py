@@ -30,9 +30,14 @@ class RunOptions:
     save_every: Setting[int | None] = setting(
         None, count(1, 2**31), doc="Steps between checkpoints", when_unset="Every 15 minutes, on real data"
     )
-    keep_last: Setting[int] = setting(3, count(1, 2**31), doc="How many of the newest checkpoints are kept")
+    keep_last: Setting[int] = setting(
+        3, count(1, 2**31), kept="retention", doc="How many of the newest checkpoints are kept"
+    )
     keep_every: Setting[int | None] = setting(
-        None, count(1, 2**31), doc="Steps between milestones, which are checkpoints that are never deleted"
+        None,
+        count(1, 2**31),
+        kept="retention",
+        doc="Steps between milestones, which are checkpoints that are never deleted",
     )
     resume_step: Setting[int | None] = setting(
         None, count(1, 2**31), doc="Go back to the checkpoint of this step", when_unset="The newest"

@@ -15,7 +15,8 @@ _Record = TypeVar("_Record", bound=type)
 # The first five are Megatron's configs, whichever framework holds them. Only NeMo has the last three.
 Part = Literal["model", "parallel", "ddp", "optimizer", "data", "strategy", "trainer", "scheduler"]
 # mathematics: it bears on what is learned. state: the checkpoint's optimizer state depends on it.
-Kept = Literal["mathematics", "state"]
+# retention: a job without it would delete checkpoints that the run meant to keep.
+Kept = Literal["mathematics", "state", "retention"]
 REQUIRED: Any = MISSING
 
 

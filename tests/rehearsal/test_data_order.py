@@ -1,0 +1,62 @@
+"""The samples that a run on real data gets after a resume."""
+
+import json
+
+import nemo_run as run
+import numpy
+import pytest
+import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
+
+from nemo_overlap.recipes import llama3_70b_perf
+from tests.support.training import adding, train
+
+pytestmark = pytest.mark.ranks
+
+ONE_PASS, TWO_PASSES = 4, 9  # steps of 16 samples, of which the training split has 89
+
+
+@pytest.fixture
+def job(tmp_path):
+    builder = IndexedDatasetBuilder(str(tmp_path / "text.bin"), dtype=numpy.int32)
+    for document in range(100):
+        builder.add_document(torch.full([32], document), [32])
+    builder.finalize(str(tmp_path / "text.idx"))
+
+    def trained_on(max_steps, data_seed=None, **keys):
+        """Returns the first document of each sample, step by step."""
+        seen = tmp_path / "seen"
+        seen.write_text("")
+
+        def note(trainer, *_):
+            samples = trainer.datamodule._train_ds
+            step = [int(samples[16 * trainer.global_step + each]["tokens"][0]) for each in range(16)]
+            seen.write_text(f"{seen.read_text()}{step}\n")
+
+        def edit(recipe):
+            adding(on_train_batch_start=note)(recipe)
+            recipe.data.tokenizer = run.Config(NullTokenizer, vocab_size=255)
+            recipe.data.seed = data_seed or recipe.data.seed
+
+        keys |= dict(data_path=tmp_path / "text", tokenizer="replaced", dir=tmp_path, num_gpus_per_node=1, keep_last=9)
+        train(llama3_70b_perf, edit, max_steps=max_steps, save_every=2, **keys)
+        return [json.loads(line) for line in seen.read_text().splitlines()]
+
+    return trained_on
+
+
+def test_a_shorter_run_keeps_its_order(job, output):
+    planned = job(TWO_PASSES)
+    assert job(ONE_PASS, resume_step=2) == planned[2:ONE_PASS]
+    assert "data-reordered" not in output()
+
+
+def test_a_longer_run_is_warned_only_if_its_order_changes(job, output):
+    first = job(2)
+    second = job(ONE_PASS)
+    assert "data-reordered" not in output()
+    assert job(TWO_PASSES, resume_step=2)[:2] != second != first
+    assert "the run now takes 144 samples, and the order was drawn for 64" in output()
+    job(TWO_PASSES + 1, data_seed=7)
+    assert "the data's seed is 7, and was 1234" in output()
