@@ -29,6 +29,14 @@ def _isolated(tmp_path_factory):
         os.environ.pop(name, None)
 
 
+@pytest.fixture(autouse=True)
+def _without_an_earlier_plan():
+    """A test that stands for a compute node sets the plan's variables in this process."""
+    yield
+    for name in MANAGED:
+        os.environ.pop(name, None)
+
+
 @pytest.fixture
 def nemorun_home(tmp_path, monkeypatch):
     """For a test that runs an Experiment in this process."""

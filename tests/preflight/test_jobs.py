@@ -67,7 +67,7 @@ def test_fsdp_trains_validates_and_ends(preflight, name, gpu, keys):
 
 
 def test_validation_under_cuda_graphs_has_this_steps_weights(preflight):
-    result = preflight(recipes.llama3_8b_perf(gpu="b200", **REAL_DATA), (sabotage.CountGathers,))
+    result = preflight(recipes.llama3_8b_perf(gpu="b200", cuda_graphs=True, **REAL_DATA), (sabotage.CountGathers,))
     assert result.plan.layout.cuda_graphs
     assert_passes(result)
 
@@ -115,6 +115,7 @@ def test_with_overlap_mends_fsdp(preflight):
 
 def test_a_fine_tuning_recipe_runs_without_its_checkpoint_or_its_data(preflight):
     recipe = llm.llama3_8b.finetune_recipe(peft_scheme="lora")
+    recipe.model.config.vocab_size = 128_256
     result = preflight(recipe, gpu="h100")
     assert result.ok, result.findings
     assert result.ranks[0].estimated_memory_gib is None

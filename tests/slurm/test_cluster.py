@@ -135,10 +135,10 @@ def test_mixed_gpus_stop_the_job_and_are_named(cluster, job):
     )
 
 
-def submit(recipe, cluster, plugin=None, **executor):
+def submit(recipe, cluster, plugin=None, name="test", **executor):
     executor = run.SlurmExecutor(account="test", packager=run.Packager(), poll_estimated_start_time=False, **executor)
     with run.Experiment("test", executor=executor, skip_status_at_exit=True) as experiment:
-        experiment.add(recipe, name="test", plugins=[plugin or PerfEnvPlugin()])
+        experiment.add(recipe, name=name, plugins=[plugin or PerfEnvPlugin()])
         experiment.run(detach=True)
     return cluster.final_state(cluster.last_job())
 
@@ -213,7 +213,8 @@ def test_a_group_of_scripts_boots_and_vboost_is_undone(cluster, tmp_path, monkey
     group = dict(srun_args=["--overlap"], wait_time_for_group_job=0, monitor_group_job=False)
 
     plugin = PerfEnvPlugin(tp=2, enable_vboost=True)
-    assert submit(scripts, cluster, plugin, nodes=2, **group) == "COMPLETED"
+    # NeMo-Run replaces NAME-0 throughout the log's path, so "test" would turn pytest-0 into pytest-1.
+    assert submit(scripts, cluster, plugin, name="pair", nodes=2, **group) == "COMPLETED"
 
     assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text() == "1\n1\n"
     calls = (tmp_path / "sudo.log").read_text().splitlines()
