@@ -3,7 +3,7 @@
 python -m benchmarks.flight_recorder [--ranks 4096]
 
 The dumps are made up: TP 8 x PP 8, with 2,000 entries a rank and 45 stack frames an entry, in torch's encoding. One
-rank has stopped, and the hang has spread to all others. They take 3 GB in the temporary folder, and are read warm.
+rank has stopped, and the hang has spread to all others. They take 2 GB in the temporary folder, and are read warm.
 """
 
 import argparse

@@ -116,4 +116,4 @@ def test_an_embedding_that_was_frozen_does_not_resume_from_zeros(tmp_path, outpu
         train(llama3_70b_perf, max_steps=1, **keys)
     with pytest.raises(RuntimeError, match="ended with status 1"):
         train(llama3_70b_perf, max_steps=2, **keys)
-    assert "lacks optimizer state for module.embedding" in output().replace("for embedding", "for module.embedding")
+    assert "lacks optimizer state for module.embedding.word_embeddings.weight" in output()
