@@ -4,7 +4,6 @@ On the CPU everything has finished by the time that it returns, so there is neve
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,10 +50,8 @@ def on_side_stream() -> bool:
     return _entered[-1] is not _DEFAULT
 
 
-@contextlib.contextmanager
-def _use(stream: Stream | None) -> Iterator[None]:
-    with stream or _entered[-1]:
-        yield
+def _use(stream: Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return stream or contextlib.nullcontext()  # Megatron enters one of these twice
 
 
 CUDA_NAMES = {

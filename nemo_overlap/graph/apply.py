@@ -27,9 +27,9 @@ WRITTEN_BY_PLAN = history.Location("nemo_overlap", 0, None)
 
 # Fields that follow from a plan without being the target of a setting.
 MODEL_SEQ_LENGTH = Target("model", "seq_length")
-_RECOMPUTE_METHOD = Target("model", "recompute_method")
+RECOMPUTE_METHOD = Target("model", "recompute_method")
 _SAMPLES = Target("data", "num_train_samples")
-FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, _RECOMPUTE_METHOD, _SAMPLES)
+FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, RECOMPUTE_METHOD, _SAMPLES)
 
 
 def writing_as_plan() -> Any:
@@ -84,7 +84,7 @@ def _no_config(setting: Setting[Any], target: Target, value: Any) -> Finding:
 
 def _following_values(plan: Plan, configs: NemoConfigs) -> Iterator[tuple[Target, Any]]:
     yield MODEL_SEQ_LENGTH, plan.job.seq_length
-    yield _RECOMPUTE_METHOD, "block" if plan.layout.recompute_layers else None
+    yield RECOMPUTE_METHOD, "block" if plan.layout.recompute_layers else None
     max_steps = get(configs.trainer, "max_steps")
     # NeMo sizes real data for today's batch, which is too little for a run that began with a larger one.
     extra = max(0, plan.job.extra_samples)

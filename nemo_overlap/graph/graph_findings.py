@@ -9,8 +9,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from nemo.collections import llm
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
+from nemo_overlap.graph.apply import RECOMPUTE_METHOD
 from nemo_overlap.graph.checkpoints import checkpoint_findings
-from nemo_overlap.graph.pieces import callbacks_of
+from nemo_overlap.graph.pieces import callbacks_of, note_of
 from nemo_overlap.plan.findings import Finding, error, suggest, warning
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
@@ -25,8 +26,20 @@ def graph_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
     yield from _strategy_findings(configs)
     yield from _callback_findings(graph, configs)
     yield from _fine_tuning_errors(configs)
+    yield from _model_config_errors(graph, configs)
     yield from checkpoint_findings(graph)
     yield from starting_point_errors(str(get(get(get(graph, "resume"), "restore_config"), "path", "")))
+
+
+def _model_config_errors(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
+    recomputes_layers = configs.read(*Layout.recompute.targets) == "full"
+    if recomputes_layers and configs.read(RECOMPUTE_METHOD) is None and not note_of(graph).name:  # a plan sets ours
+        message = "recompute_granularity='full' needs a method. Set model.config.recompute_method='block'."
+        yield error("recompute-fields", message)
+    [split] = Layout.pipeline_layout.targets
+    if get(configs.config, split.field) and not configs.read(split):
+        message = f"NeMo overwrites model.config.{split.field} with None. Set it in trainer.strategy."
+        yield error("pipeline-layout", message)
 
 
 def _fine_tuning_errors(configs: NemoConfigs) -> Iterator[Finding]:

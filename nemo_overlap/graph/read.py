@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCallback
 
-from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH
+from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH, RECOMPUTE_METHOD
 from nemo_overlap.graph.graph_findings import graph_findings
 from nemo_overlap.graph.pieces import callbacks_of, has_note, note_of, require_configs
 from nemo_overlap.graph.user_fields import find_user_fields, overridden_settings
@@ -15,7 +15,7 @@ from nemo_overlap.plan.findings import Finding, JobError, error
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import CALLBACK_KEYS, checked, user_pins
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.layout import make_layout
+from nemo_overlap.plan.records.layout import Layout, make_layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
@@ -58,7 +58,8 @@ def read_recipe(graph: Any, defaults: Pins) -> Reading:
         request = request.with_fallbacks(layout | read_schedule(configs))
     if callbacks_of(graph, MegatronTokenDropCallback):
         job = replace(job, config=replace(job.config, moe_pad_expert_input_to_capacity=True))
-    return Reading(replace(job, run_dir=_run_dir(graph)), request, list(graph_findings(graph, configs)), user_fields)
+    job = replace(job, run_dir=_run_dir(graph), restores=bool(get(get(graph, "resume"), "restore_config")))
+    return Reading(job, request, list(graph_findings(graph, configs)), user_fields)
 
 
 def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fields: list[str]) -> tuple[Job, Pins]:
@@ -81,8 +82,10 @@ def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fi
     job = amend_job(job, require_configs(graph), seen.adapters)
     job = job.configured_with(Pins.from_record(RecipeSettings(), AS_IN_THE_RECIPE))  # those are the plan's to choose
     model_seq_length = job.model_seq_length if path_of(MODEL_SEQ_LENGTH) in user_fields else None
-    job = replace(job, model_seq_length=model_seq_length, saves=bool(get(get(graph, "log"), "ckpt")))
-    return replace(job, restores=bool(get(get(graph, "resume"), "restore_config"))), request.pins
+    for target in (RECOMPUTE_METHOD, *Layout.recompute_layers.targets):
+        if path_of(target) not in user_fields:  # then it is the provisional plan's
+            job = replace(job, config=replace(job.config, **{target.field: None}))
+    return replace(job, model_seq_length=model_seq_length, saves=bool(get(get(graph, "log"), "ckpt"))), request.pins
 
 
 def _read_sizes(configs: NemoConfigs, defaults: Pins) -> Pins:
@@ -98,10 +101,13 @@ def _read_sizes(configs: NemoConfigs, defaults: Pins) -> Pins:
 
 
 def _check_shape(configs: NemoConfigs) -> None:
-    for name in ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "ffn_hidden_size"):
-        value = get(configs.config, name, 1)
+    shape = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "ffn_hidden_size")
+    counts = {f"model.config.{name}": get(configs.config, name, 1) for name in shape}
+    instances = "num_distributed_optimizer_instances"
+    counts[f"trainer.strategy.{instances}"] = get(configs.strategy, instances, 1)
+    for path, value in counts.items():
         if not isinstance(value, int) or value < 1:
-            raise JobError(error("bad-value", f"model.config.{name}={value!r}: it must be a whole number above 0."))
+            raise JobError(error("bad-value", f"{path}={value!r}: it must be a whole number above 0."))
 
 
 def _run_dir(graph: Any) -> str | None:

@@ -106,7 +106,8 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     precision_aware = job.config.use_precision_aware_optimizer is not False
     remainders = precision_aware and job.precision == "bf16" and job.distributed_optimizer
     master = 0 if job.precision == "fp32" else 2 if remainders else 4
-    return weights, gradients, (shard if job.distributed_optimizer else linear + stage.embeddings) * (8 + master)
+    optimized = shard * job.optimizer_instances if job.distributed_optimizer else linear + stage.embeddings
+    return weights, gradients, optimized * (8 + master)
 
 
 def _fp8_copy_bytes(job: Job, gpu: Gpu) -> float:

@@ -172,6 +172,11 @@ class Job:
     def distributed_optimizer(self) -> bool:
         return self.config.use_distributed_optimizer is not False
 
+    @property
+    def optimizer_instances(self) -> int:
+        """How many groups of replicas each hold the whole of the optimizer's state."""
+        return self.config.num_distributed_optimizer_instances or 1
+
     def configured_with(self, values: Pins) -> "Job":
         """Returns the job as it will be once these settings are written to its configs."""
         return replace(self, config=values.laid_over(self.config))

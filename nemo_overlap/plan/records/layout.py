@@ -150,7 +150,9 @@ def make_layout(job: Job, stated: Pins) -> Layout:
     """Makes a Layout of the `stated` settings, which are all Layout's, and fills in those that follow from them."""
     tp, stages = stated[Layout.tp], stated[Layout.pp] * stated[Layout.vp]
     layers = job.model.layers
-    ends_count = job.model.ends_count_as_layers and layers % stages != 0
+    ends_count = (
+        job.model.ends_count_as_layers and layers % stages != 0 and not stated.only(UNEVEN_STAGES).without_none()
+    )
     follows: dict[str, Any] = {
         Layout.etp.name: tp,
         Layout.sequence_parallel.name: tp > 1,

@@ -39,6 +39,7 @@ class ObservedConfig(RecipeSettings):
     first_last_layers_bf16: bool | None = None
     reuse_grad_buf_for_mxfp8_param_ag: bool | None = None
     use_distributed_optimizer: bool | None = None
+    num_distributed_optimizer_instances: int | None = None
     variable_seq_lengths: bool | None = None
     rampup_batch_size: list[int] | None = None
     multi_latent_attention: bool | None = None
@@ -60,6 +61,10 @@ class ObservedConfig(RecipeSettings):
     moe_shared_expert_intermediate_size: int | None = None
     moe_token_dispatcher_type: str | None = None
     moe_pad_expert_input_to_capacity: bool | None = None
+    moe_grouped_gemm: bool | None = None
+    recompute_method: str | None = None
+    recompute_num_layers: int | None = None
+    distribute_saved_activations: bool | None = None
     recompute_modules: list[str] | None = None
     cp_comm_type: Any = None
     hierarchical_context_parallel_sizes: list[int] | None = None

@@ -12,6 +12,7 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.rules import nemo_quirks
 
 _COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_WHOLE_SEQUENCE = ([-1, 0], [-1, -1])  # as window sizes
 _LARGEST_HEAD = 256  # of PyTorch's flash attention on CUDA
 
 
@@ -51,7 +52,7 @@ def _comm_type_errors(job: Job, layout: Layout) -> Iterator[Finding]:
         yield error(
             "cp-comm-type",
             f"With cp_comm_type='a2a', TP x CP = {layout.tp * layout.cp} must divide the {job.model.kv_heads} KV "
-            "groups. Use p2p, or lower cp.",
+            f"groups. Use {'all_gather' if slides_window(job) else 'p2p'}, or lower cp.",
         )
     elif kind == "a2a+p2p" and not sizes:
         yield error(
@@ -87,6 +88,27 @@ def own_attention_obstacle(job: Job, gpu: Gpu, layout: Layout) -> str | None:
     if head_dim % 8 or head_dim > _LARGEST_HEAD:
         return f"needs heads of a multiple of 8 channels, up to {_LARGEST_HEAD}, not {head_dim}. Change kv_channels"
     return None
+
+
+def slides_window(job: Job) -> bool:
+    window = job.config.window_size
+    return bool(window) and window not in _WHOLE_SEQUENCE
+
+
+def algorithm_error(job: Job, layout: Layout, context: ContextParallelPlan) -> Finding | None:
+    """Holds the algorithm against the kinds of attention for which Transformer Engine lacks some."""
+    if context.size == 1 or context.own_attention:
+        return None
+    has_ring = context.ring > 1 and not context.all_gather
+    if has_ring and slides_window(job):
+        kind = "a2a" if layout.cp in ulysses_degrees(job, layout) else "all_gather"
+        cause = f"slides a window (window_size={job.config.window_size}) in no ring"
+    elif not has_ring and job.config.multi_latent_attention:
+        kind, cause = "p2p", "runs latent attention only in a ring"
+    else:
+        return None
+    way_out = f"Set model.config.cp_comm_type={kind!r}, with no cp_algorithm or ulysses; or set cp=1."
+    return error("cp-attention", f"At CP {layout.cp}, Transformer Engine {cause}. {way_out}")
 
 
 def backend_errors(job: Job, context: ContextParallelPlan) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ from nemo_overlap.plan.records.pins import Why
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.context_limits import (
+    algorithm_error,
     backend_errors,
     comm_type_findings,
     configured_context,
@@ -50,6 +51,8 @@ def decide_context(job: Job, hardware: Hardware, layout: Layout, decisions: Deci
     context = fastest(job, gpu, layout, options)
     if job.config.cp_comm_type == "all_gather" and context.ulysses == 1 and settled_by and not context.own_attention:
         context = replace(context, all_gather=True)
+    if problem := algorithm_error(job, layout, context):
+        decisions.findings.append(problem)
     _remark(job, gpu, context, decisions)
 
     by_rule = Why(_reason(asked, job, gpu, layout, context, options), "estimated" if len(options) > 1 else "default")

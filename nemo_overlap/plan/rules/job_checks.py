@@ -7,6 +7,7 @@ from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules.recompute import recompute_findings
 
 _NEED_THE_EMULATOR = (Layout.fsdp, Layout.offload_layers, Layout.buffer_registration)
 
@@ -36,6 +37,10 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     if layout.fsdp:
         yield from _fsdp_findings(job)
     yield from _shared_expert_findings(job)
+    yield from recompute_findings(job, layout)
+    if job.optimizer_instances > 1 and not job.distributed_optimizer:
+        message = f"num_distributed_optimizer_instances={job.optimizer_instances} needs the distributed optimizer."
+        yield error("optimizer-instances", f"{message} Set optim.config.use_distributed_optimizer=True, or drop it.")
     if job.model_seq_length not in (None, job.seq_length):
         report = warning if job.seq_length > (job.model_seq_length or 0) else note
         yield report(

@@ -1,10 +1,17 @@
 """Whether Megatron can run a layout at all. Every finding here is an error."""
 
 from collections.abc import Iterator
+from math import gcd
 
+from nemo_overlap.plan.estimate.stages import expert_replicas
 from nemo_overlap.plan.findings import Finding, error
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.rules.pipeline_split import divisors_in_words, split_errors
+from nemo_overlap.plan.rules.recompute import recompute_errors
+
+# What Transformer Engine needs a layer's input to divide by: its rows, and its width.
+_FP8_MULTIPLES = {"fp8": (8, 16), "mxfp8": (32, 32)}
 
 
 def layout_errors(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -13,14 +20,13 @@ def layout_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     yield from _expert_errors(job, layout)
     yield from _batch_errors(job, layout)
     yield from _memory_saver_errors(job, layout)
+    if job.fp8 and job.te_layers:
+        yield from _fp8_errors(job, layout)
+    yield from _optimizer_errors(job, layout)
 
 
 def is_valid(job: Job, layout: Layout) -> bool:
     return next(layout_errors(job, layout), None) is None
-
-
-def _divisors(number: int, largest: int = 64) -> str:
-    return ", ".join(str(d) for d in range(1, min(number, largest) + 1) if number % d == 0)
 
 
 def _tensor_errors(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -29,7 +35,7 @@ def _tensor_errors(job: Job, layout: Layout) -> Iterator[Finding]:
         yield error(
             "heads-by-tp",
             f"TP {tp} must divide the {model.heads} attention heads and the {model.kv_heads} KV groups. "
-            f"Choose tp from {_divisors(model.kv_heads)}.",
+            f"Choose tp from {divisors_in_words(model.kv_heads)}.",
         )
     elif model.vocab % tp or model.ffn % (layout.etp if model.experts else tp):
         yield error(
@@ -58,25 +64,7 @@ def _pipeline_errors(job: Job, layout: Layout) -> Iterator[Finding]:
         return
     if layout.fsdp and pp > 1:
         yield error("fsdp-with-pp", f"FSDP does not run in a pipeline, but PP is {pp}. Set pp=1 or fsdp=false.")
-    if layout.pipeline_layout is not None:
-        return  # Megatron checks a hand-written layout itself, layer by layer
-    ends = [n for n in (layout.first_stage_layers, layout.last_stage_layers) if n]
-    if ends:
-        middle_layers, middle_stages = job.model.layers - sum(ends), pp - len(ends)
-        middle_fits = middle_layers % (middle_stages * vp) == 0 if middle_stages > 0 else middle_layers == 0
-        if not middle_fits or middle_layers < 0 or any(n % vp for n in ends):
-            yield error(
-                "layers-by-pipeline",
-                f"End stages of {ends} layers leave {middle_layers} for {middle_stages} other stages, and every stage "
-                f"must divide by VP {vp}. Change the end stages, pp or vp.",
-            )
-    elif (slots := layout.pipeline_slots(job)) % (pp * vp):
-        counted = f" ({job.model.layers}, with the embedding or the loss counted)" if slots > job.model.layers else ""
-        yield error(
-            "layers-by-pipeline",
-            f"{slots} layers{counted} must divide by PP x VP = {pp} x {vp} = {pp * vp}. "
-            f"Make pp x vp one of {_divisors(slots, 128)}.",
-        )
+    yield from split_errors(job, layout)
 
 
 def _expert_errors(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -84,7 +72,8 @@ def _expert_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     if not experts and ep > 1:
         yield error("experts-by-ep", f"EP {ep} needs experts, and this model has none. Set ep=1.")
     elif experts % ep:
-        yield error("experts-by-ep", f"EP {ep} must divide the {experts} experts. Choose ep from {_divisors(experts)}.")
+        message = f"EP {ep} must divide the {experts} experts. Choose ep from {divisors_in_words(experts)}."
+        yield error("experts-by-ep", message)
     # Megatron builds the expert groups for every model; with ETP = TP and EP 1 they follow from the other rule.
     elif (ep, layout.etp) != (1, layout.tp) and layout.gpus % (size := layout.etp * ep * layout.pp):
         yield error(
@@ -128,14 +117,47 @@ def _batch_errors(job: Job, layout: Layout) -> Iterator[Finding]:
             )
 
 
+def _fp8_errors(job: Job, layout: Layout) -> Iterator[Finding]:
+    model, (of_rows, of_width) = job.model, _FP8_MULTIPLES[job.precision]
+    shards = layout.cp * (layout.tp if layout.sequence_parallel else 1)
+    rows, remainder = divmod(job.seq_length * layout.micro_batch_size, shards)
+    if rows % of_rows and not remainder and not job.ragged_batches:
+        yield error(
+            "fp8-shape",
+            f"In {job.precision}, the tokens of a micro-batch on one rank must divide by {of_rows}, and there are "
+            f"{job.seq_length} x {layout.micro_batch_size} / {shards} = {rows}. Make seq_length a multiple of "
+            f"{2 * of_rows * shards}, or use bf16.",
+        )
+    if not model.is_standard_transformer:
+        return
+    widths = {
+        "hidden size": model.hidden,
+        "attention's width": model.heads * model.head_dim // layout.tp,
+        "MLP's width": model.ffn // (layout.etp if model.experts else layout.tp),
+    }
+    for name, width in widths.items():
+        if width % of_width:
+            message = f"In {job.precision}, the {name} on one rank must divide by {of_width}, and it is {width}"
+            yield error("fp8-shape", f"{message} at TP {layout.tp}. Use bf16, or a tp or a model where it does.")
+
+
+def _optimizer_errors(job: Job, layout: Layout) -> Iterator[Finding]:
+    instances = job.optimizer_instances
+    if instances == 1:
+        return
+    replicas = gcd(layout.replicas, expert_replicas(layout))
+    if replicas % instances:
+        of_experts = f", and the {expert_replicas(layout)} replicas of each expert" if job.model.experts else ""
+        yield error(
+            "optimizer-instances",
+            f"trainer.strategy.num_distributed_optimizer_instances={instances} must divide DP x CP = "
+            f"{layout.replicas}{of_experts}. Choose from {divisors_in_words(replicas)}.",
+        )
+
+
 def _memory_saver_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     recomputes = layout.recompute != "none"
-    if (layout.recompute == "full") != (layout.recompute_layers > 0):
-        yield error(
-            "recompute-layers",
-            f"recompute={layout.recompute} contradicts recompute_layers={layout.recompute_layers}: "
-            "only recompute=full counts layers, and it needs at least one. Drop one of the two.",
-        )
+    yield from recompute_errors(job, layout)
     if layout.offload_layers and (layout.pp > 1 or recomputes or layout.offload_layers >= job.model.layers):
         yield error(
             "offload-conflict",

@@ -21,7 +21,7 @@ from nemo_overlap.plan.records.layout import Layout, layout_pins, make_layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting
-from nemo_overlap.plan.rules.context_limits import configured_context
+from nemo_overlap.plan.rules.context_limits import algorithm_error, configured_context, slides_window
 from nemo_overlap.plan.rules.context_options import granted_context
 from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps, may_defer
 from nemo_overlap.plan.rules.layout_validity import is_valid
@@ -30,7 +30,6 @@ from nemo_overlap.plan.search.candidates import Candidate, ContextFor, candidate
 
 _MEMORY_SAVERS = (Layout.recompute, Layout.recompute_layers, Layout.offload_layers)
 _SIZES: tuple[Setting[Any], ...] = (Layout.tp, Layout.pp, Layout.cp, Layout.ep, Layout.etp, Layout.fsdp)
-_MOST_MODEST = layout_pins(micro_batch_size=1, vp=1)  # wherever a layout is valid and fits, so is the one with these
 _NOT_FITTED = -1
 
 
@@ -57,13 +56,17 @@ def search(job: Job, hardware: Hardware, request: Request) -> Iterator[Layout]:
     asked = request.context_parallel
 
     def as_asked(layout: Layout) -> ContextParallelPlan | None:
-        return granted_context(asked, job, hardware.gpu, layout)
+        context = granted_context(asked, job, hardware.gpu, layout)
+        return None if context is None or algorithm_error(job, layout, context) else context
 
-    def as_configured(layout: Layout) -> ContextParallelPlan:
-        return configured_context(job, layout) or ContextParallelPlan(layout.cp)
+    def as_configured(layout: Layout) -> ContextParallelPlan | None:
+        context = configured_context(job, layout) or ContextParallelPlan(layout.cp)
+        return None if algorithm_error(job, layout, context) else context
 
-    # Nothing has measured an all-to-all's price, so it does not choose CP. At a pinned CP it needs its memory.
-    if asked != ContextParallelRequest() or (request.layout[Layout.cp] > 1 and job.config.cp_comm_type is None):
+    # Nothing has measured an all-to-all's price, so it does not choose CP. At a pinned CP it needs its memory, and a
+    # sliding window has no ring to take in its place.
+    prices_all_to_all = request.layout[Layout.cp] > 1 or slides_window(job)
+    if asked != ContextParallelRequest() or (prices_all_to_all and job.config.cp_comm_type is None):
         granting = _ranked(job, hardware, request, as_asked)
         if first := next(granting, None):
             yield first
@@ -82,8 +85,13 @@ def usable_layouts(job: Job, hardware: Hardware, request: Request) -> Iterator[L
 def has_layout(job: Job, hardware: Hardware, request: Request) -> bool:
     """Tells whether `search` finds anything. Where it does not, this is many times quicker."""
     if not request.layout.without(_SIZES):  # a pinned recompute_layers, say, saves more at a higher VP
-        request = request.with_fallbacks(_MOST_MODEST)
+        request = request.with_fallbacks(_most_modest(job))
     return any(search(job, hardware, request))
+
+
+def _most_modest(job: Job) -> Pins:
+    """Returns pins such that, wherever a layout is valid and fits, so is the one with these."""
+    return layout_pins(vp=1) if job.fp8 else layout_pins(vp=1, micro_batch_size=1)  # FP8 may need more rows
 
 
 def _ranked(job: Job, hardware: Hardware, request: Request, context_for: ContextFor) -> Iterator[Layout]:
