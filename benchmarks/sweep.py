@@ -20,7 +20,7 @@ from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.job import Job, Variant
 from nemo_overlap.plan.records.recipe import Recipe
-from nemo_overlap.plan.search.capacity import layout_keys
+from nemo_overlap.plan.search.layout_keys import layout_keys
 from nemo_overlap.preflighting.order import Named
 from nemo_overlap.preflighting.result import Preflight
 from nemo_overlap.preflighting.worker import Worker

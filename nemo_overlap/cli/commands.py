@@ -2,13 +2,13 @@
 
 import json
 import os
-import shlex
 import sys
 from argparse import Namespace
 from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
+from nemo_overlap.cli.launch_line import launch_line, left_out
 from nemo_overlap.node.boot import boot, replace_process
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
@@ -17,12 +17,11 @@ from nemo_overlap.plan.alternatives import with_alternatives
 from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.findings import JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.keys import key_name, user_pins
 from nemo_overlap.plan.parsing.files import read_mapping
 from nemo_overlap.plan.parsing.values import count, word
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins, Why
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.recipe import Recipe
@@ -30,7 +29,7 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resolve import resolve, resolve_before_launch
 from nemo_overlap.plan.rules.variables import MANAGED
-from nemo_overlap.plan.search.capacity import launch_keys, layout_keys
+from nemo_overlap.plan.search.layout_keys import keys_to_get, layout_keys
 from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
 
@@ -84,8 +83,9 @@ def search_layouts(arguments: Namespace) -> int:
     candidates = (request.with_fallbacks(layout_keys(layout).because(_A_CANDIDATE)) for layout in layouts)
     resolved = (resolve(job, hardware, candidate, advise=False) for candidate in candidates)
     plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)
-    findings = () if plans else _plan(job, request, probed).findings
-    launch = [_launch_line(_read_keys(arguments), plan) for plan in plans]
+    keys, typed = _read_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
+    findings = tuple(left_out(keys, typed, request.env)) if plans else _plan(job, request, probed).findings
+    launch = [launch_line(job, keys | keys_to_get(plan.layout, job, hardware, request), typed) for plan in plans]
 
     if arguments.json:
         entries = [plan.to_dict() | {"launch": line} for plan, line in zip(plans, launch, strict=True)]
@@ -230,15 +230,6 @@ def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
 
 def _step_s(plan: Plan) -> float:
     return plan.predicted.step.step_s if plan.predicted.step else 0
-
-
-def _launch_line(keys: Pins, plan: Plan) -> str:
-    job = plan.job
-    size = Pins().pin(Job.num_nodes, job.num_nodes).pin(Job.gpus_per_node, job.gpus_per_node)
-    # The `nemo` command cuts a factory's arguments at commas, so a table cannot be one of them.
-    pins = keys.without([OverlapSettings.tp_comm_overlap_cfg]) | size | launch_keys(plan.layout)
-    arguments = ",".join(f"{key}={value}" for key, value in pins.by_name.items())
-    return f"nemo llm pretrain --factory {shlex.quote(f'{job.recipe}({arguments})')} -y run.executor=cluster"
 
 
 def _print_json(document: dict[str, Any]) -> None:

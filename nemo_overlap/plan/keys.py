@@ -34,13 +34,17 @@ RETENTION = tuple(setting for setting in SETTINGS if setting.kept == "retention"
 _Typed = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
+def key_name(typed: str) -> str:
+    return word(typed).replace("-", "_")
+
+
 def parse_keys(typed: _Typed) -> dict[str, Any]:
     """Returns the clean form of every key that has a value. Raises one JobError for all that are wrong."""
     parsed: dict[str, Any] = {}
     findings: list[Finding] = []
     pairs = typed.items() if isinstance(typed, Mapping) else typed
     for raw_key, value in pairs:
-        key = word(raw_key).replace("-", "_")
+        key = key_name(raw_key)
         parse = KEYS[key].parse if key in KEYS else None
         if parse is None:
             findings.append(error("unknown-key", f"{raw_key!r} is not a key. {suggest(key, KEYS)}"))

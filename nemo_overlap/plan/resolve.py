@@ -31,8 +31,9 @@ from nemo_overlap.plan.rules.recipe_settings import decide_recipe_settings
 from nemo_overlap.plan.rules.repairs import decide_repairs
 from nemo_overlap.plan.rules.schedule import decide_schedule
 from nemo_overlap.plan.rules.tensor_overlap import decide_tensor_overlap
+from nemo_overlap.plan.search.advice import NOTHING_HELPS, way_to_a_layout
 from nemo_overlap.plan.search.batch_size import batch_findings
-from nemo_overlap.plan.search.capacity import memory_findings, what_would_work
+from nemo_overlap.plan.search.capacity import memory_findings
 from nemo_overlap.plan.search.layout_choice import choose_layout
 
 
@@ -143,7 +144,9 @@ def _no_layout(job: Job, hardware: Hardware, request: Request, advise: bool) -> 
         f"No layout{f' with {pins}' if pins else ''} is valid for {job.gpus} GPUs and a global batch of "
         f"{job.global_batch_size}, and fits in the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
     )
-    return error("no-layout", f"{message} {what_would_work(job, hardware, request)}" if advise else message)
+    if advise:
+        message += f" {way_to_a_layout(job, hardware, request) or NOTHING_HELPS}"
+    return error("no-layout", message)
 
 
 def _explain_fixed_values(job: Job, decisions: Decisions) -> None:

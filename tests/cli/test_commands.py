@@ -94,6 +94,17 @@ def test_search_ranks_and_its_launch_line_gives_the_same_layout(call):
     assert "nemo llm pretrain --factory" in call("search", "llama3_70b_perf", "--gpu", "h200")[1]
 
 
+def test_a_launch_line_names_a_tables_file_and_says_what_it_cannot_carry(call, tmp_path):
+    table = tmp_path / "table.yaml"
+    table.write_text("qkv_fprop: {method: ring_exchange, num_sm: 2}\n")
+    keys = (f"tp-comm-overlap-cfg={table}", "name=a,b", "CUDA_DEVICE_MAX_CONNECTIONS=8", "tp=4")
+    found = json.loads(call("search", "llama3_70b_perf", "--gpu", "h100", *keys, "--top", "1", "--json")[1])
+    assert f"(tp_comm_overlap_cfg={table},tp=4," in found["candidates"][0]["launch"]
+    comma, variable = (finding["message"] for finding in found["findings"])
+    assert "leave out name," in comma
+    assert "Put CUDA_DEVICE_MAX_CONNECTIONS=8" in variable
+
+
 def test_a_search_that_finds_nothing_says_what_would_work(call):
     status, out, _ = call("search", "llama31_405b_perf", "--gpu", "a100", "num_nodes=1")
     assert status == 1

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from nemo_overlap import JobError
 from nemo_overlap.plan.keys import KEYS
 from nemo_overlap.plan.records.hardware import GPUS
-from nemo_overlap.plan.search.capacity import layout_keys
+from nemo_overlap.plan.search.layout_keys import layout_keys
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import plan_of
 

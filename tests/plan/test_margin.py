@@ -14,7 +14,7 @@ from nemo_overlap.plan.resume import FROM_THE_RECORD
 from nemo_overlap.plan.resume_layout import resolve_for_checkpoint
 from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.decisions import Decisions
-from nemo_overlap.plan.search.capacity import launch_keys
+from nemo_overlap.plan.search.layout_keys import launch_keys
 from tests.support.plans import codes, job_and_request, message, plan_of
 
 pytestmark = pytest.mark.quick

@@ -163,6 +163,18 @@ def test_its_nearest_neighbour_runs(preflight, job):
     assert result.ok, result.findings
 
 
+def test_no_recipe_restores_weights_under_fsdp():
+    recipe = llm.qwen25_7b.finetune_recipe(peft_scheme=None)
+    recipe.trainer.strategy.fsdp, recipe.trainer.enable_checkpointing, recipe.log.ckpt = "megatron", False, None
+    assert "cannot load" in message(check(recipe, GPU), "fsdp-checkpoint")
+
+
+def test_a_layout_that_nemo_would_overwrite_is_refused():
+    recipe = stock()
+    recipe.model.config.pipeline_model_parallel_layout = "Ett|ttL"
+    assert "Set it in trainer.strategy" in message(check(recipe, GPU), "pipeline-layout")
+
+
 def test_each_instance_of_the_optimizer_holds_all_of_its_state(preflight):
     [one], [four] = (
         preflight(edited(stock(), num_distributed_optimizer_instances=count), gpu=GPU).ranks for count in (1, 4)

@@ -43,6 +43,13 @@ def host_holds_offload(job: Job, layout: Layout) -> bool:
     return layout.offload_layers * layer_bytes(job, layout) <= HOST_GIB * GIB
 
 
+def holds_one_layer(job: Job, gpu: Gpu, layout: Layout) -> bool:
+    """Tells whether one layer's activations fit, which no recompute, offload or pipeline can do without."""
+    if not (gpu.memory_gib and job.te_layers):  # selective recompute makes the other layers smaller
+        return True
+    return layer_bytes(job, layout, ContextParallelPlan(1)) <= gpu.memory_gib * GIB
+
+
 def room_for_layers(
     job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float, context: ContextParallelPlan | None
 ) -> float:

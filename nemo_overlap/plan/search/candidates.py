@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nemo_overlap.plan.estimate.activations import chunks_in_flight
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
-from nemo_overlap.plan.estimate.memory import room_for_layers
+from nemo_overlap.plan.estimate.memory import holds_one_layer, room_for_layers
 from nemo_overlap.plan.estimate.step_time import least_step_s
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.hardware import Hardware
@@ -42,7 +42,7 @@ def candidates(job: Job, hardware: Hardware, request: Request, context_for: Cont
     taken_by_embedding = 1 if _ends_may_count(job, pins) else 0
     for sizes, micro_batches in _layer_choices(job, pins, list(pipelines)):
         layout = make_layout(job, sizes | pins)
-        if (context := context_for(layout)) is None:
+        if not holds_one_layer(job, gpu, layout) or (context := context_for(layout)) is None:
             continue
         layer = layer_time(job, gpu, layout, expects_tensor_overlap(job, hardware, request, layout), FITTED, context)
         for pp, count in micro_batches.items():
