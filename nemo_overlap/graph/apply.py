@@ -29,7 +29,8 @@ WRITTEN_BY_PLAN = history.Location("nemo_overlap", 0, None)
 MODEL_SEQ_LENGTH = Target("model", "seq_length")
 RECOMPUTE_METHOD = Target("model", "recompute_method")
 _SAMPLES = Target("data", "num_train_samples")
-FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, RECOMPUTE_METHOD, _SAMPLES)
+DATA_SEED = Target("data", "seed")  # it follows from a key, which a resumed run may take from its record
+FOLLOWING_FIELDS = (MODEL_SEQ_LENGTH, RECOMPUTE_METHOD, _SAMPLES, DATA_SEED)
 
 
 def writing_as_plan() -> Any:

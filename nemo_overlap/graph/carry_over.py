@@ -7,6 +7,7 @@ from typing import Any
 
 import fiddle as fdl
 
+from nemo_overlap.graph.apply import DATA_SEED
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.graph.pieces import note_of, write_note
 from nemo_overlap.plan.blend import is_blend_file, read_blend
@@ -15,7 +16,8 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resume import ResumeState
 from nemo_overlap.recipes import RECIPES
-from nemo_overlap.training.access import class_of, explicit_arguments
+from nemo_overlap.training.access import class_of, explicit_arguments, get
+from nemo_overlap.training.configs import path_of
 
 _UNSET = object()
 
@@ -24,7 +26,10 @@ def carry_over(graph: Any, request: Request, resumed: ResumeState) -> None:
     """Changes in `graph` what the kept keys would have changed in the factory's result, unless the user has."""
     note = note_of(graph)
     recipe, keys = RECIPES[note.name], resumed.retention_for(request) | note.keys | resumed.mathematics_for(request)
+    data_seed = get(graph.data, DATA_SEED.field)
     _merge(build_recipe(recipe, note.keys), build_recipe(recipe, keys), graph)
+    if path_of(DATA_SEED) in (note.user_fields or ()):  # the merge cannot tell it from an equal default
+        setattr(graph.data, DATA_SEED.field, data_seed)
     write_note(graph, replace(note, keys=keys))
 
     path = keys[RunOptions.data_path]

@@ -17,6 +17,7 @@ from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.training.access import get
 
 RECORD_KEY = "data_order"
+EARLIER_KEY = "earlier_data_orders"
 _SIGNED_ENTRIES = 64
 
 
@@ -31,6 +32,19 @@ def describe_order(data: Any) -> Record | None:
         "seed": data.seed,
         "signatures": {each.dataset_path: _signature(each) for each in datasets if each.shuffle_index is not None},
     }
+
+
+def as_of(record: Record, step: int) -> Record:
+    """Returns the record with the order in which the checkpoint of this step was trained."""
+    earlier = (each["order"] for each in record.get(EARLIER_KEY, ()) if step <= each["until"])
+    return record | {RECORD_KEY: next(earlier, record.get(RECORD_KEY))}
+
+
+def earlier_orders(record: Record, step: int, now: Record | None) -> list[Record]:
+    """Lists the orders that a run has left behind once it resumes from `step`, each with its last step."""
+    kept = [each for each in record.get(EARLIER_KEY, ()) if each["until"] < step]
+    before = as_of(record, step)[RECORD_KEY]
+    return kept if before in (None, now) else [*kept, {"until": step, "order": before}]
 
 
 def keep_order(data: Any, record: Record) -> None:

@@ -12,6 +12,7 @@ import torch
 import yaml
 from nemo.utils import AppState
 
+from nemo_overlap.node.checkpoints import folder_of, step_of
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import node_name, probe
 from nemo_overlap.node.run_record import read_record
@@ -87,6 +88,7 @@ def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: Bef
     if applied:
         plan = plan.with_findings(*differences(applied, plan))
     if plan.ok and (folder := resumed_folder(trainer)) and (record := read_record(folder)):
+        record = data_order.as_of(record, step_of(folder_of(trainer.ckpt_path)) or 0)
         if request.mode == "tuned":
             data_order.keep_order(configs.data, record)
         plan = plan.with_findings(*continuity_findings(record, job, configs, request.pins[RunOptions.data_path]))

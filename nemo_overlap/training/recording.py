@@ -30,9 +30,11 @@ from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resume import Progress, ResumeState
 from nemo_overlap.run_files import RECORD_FILE
+from nemo_overlap.training import data_order
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.continuity import blend_of, changes_between, describe_trainer
 from nemo_overlap.training.rates import Rates, live_rates
+from nemo_overlap.training.saving import SaveByStep
 from nemo_overlap.training.schedule_fields import in_our_terms
 
 _LIBRARIES = ("nemo-toolkit", "nemo-run", "megatron-core", "lightning", "torch", "transformer-engine")
@@ -68,15 +70,17 @@ def make_record(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | Non
         "mathematics": _mathematics(plan, configs, keys),
         **describe_trainer(plan.job, configs),
         RunOptions.restore_from.name: keys[RunOptions.restore_from],
-        "retention": keys.only(RETENTION).by_name,
+        "retention": _retention(configs.trainer, keys),
         "hardware": probe.to_dict() if probe else None,
         "versions": {"nemo-overlap": __version__, "python": sys.version.split()[0], **_versions()},
     }
-    folder = resumed_folder(configs.trainer)
+    folder, step = resumed_folder(configs.trainer), configs.trainer.global_step
     earlier = read_record(folder) if folder else None
     if earlier:
         record |= {name: earlier[name] for name in ("bound_to", RunOptions.restore_from.name) if name in earlier}
-    return record | {"history": _history(record, earlier, loaded, configs.trainer.global_step, plan.job)}
+        record[data_order.EARLIER_KEY] = data_order.earlier_orders(earlier, step, record[data_order.RECORD_KEY])
+        earlier = data_order.as_of(earlier, step)
+    return record | {"history": _history(record, earlier, loaded, step, plan.job)}
 
 
 def save_record(record: Record, trainer: Any) -> None:
@@ -92,6 +96,13 @@ def save_record(record: Record, trainer: Any) -> None:
             f"nemo-overlap: warning [record-not-written] Training goes on without a record in {folder}: {problem}. "
             "To resume, give the same keys again, and global_batch_size."
         )
+
+
+def _retention(trainer: Any, keys: Pins) -> Record:
+    """Reads the live callback, since an override may have changed it. A default that nobody gave is left out."""
+    rules = [each.retention for each in trainer.callbacks if isinstance(each, SaveByStep)]
+    live = ((setting, getattr(rule, setting.name)) for rule in rules for setting in RETENTION)
+    return {setting.name: value for setting, value in live if value and (setting in keys or value != setting.default)}
 
 
 def _mathematics(plan: Plan, configs: NemoConfigs, keys: Pins) -> Record:
@@ -128,6 +139,8 @@ def _comparable(record: Record) -> Record:
     defaults = {each.name: each.default for each in (RunOptions.seed, RunOptions.token_dropping)}  # null in format 1
     stated = {name: value for name, value in record["mathematics"].items() if value is not None or name not in defaults}
     flat: Record = where | plan["layout"] | defaults | stated | record.get("fields", {})
+    if order := record.get(data_order.RECORD_KEY):
+        flat["data.seed"] = order["seed"]
     return flat
 
 

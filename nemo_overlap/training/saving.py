@@ -44,7 +44,7 @@ class SaveByStep(nl.ModelCheckpoint):
             monitor=monitor if save_top_k else None,
             **others,
         )
-        self._retention = retention.Retention(keep_last, keep_every)
+        self.retention = retention.Retention(keep_last, keep_every)
         self._newest_step = 0
         self._being_saved = Path()
         self._deleter: ThreadPoolExecutor | None = None
@@ -72,7 +72,7 @@ class SaveByStep(nl.ModelCheckpoint):
 
     def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
         super().on_train_batch_end(trainer, *arguments)
-        if self._retention.is_milestone(trainer.global_step):
+        if self.retention.is_milestone(trainer.global_step):
             self._save_last_checkpoint(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -107,7 +107,7 @@ class SaveByStep(nl.ModelCheckpoint):
         self.last_model_path = next(file for file in files if not self.file_exists(file, trainer))
         if trainer.is_global_zero:
             Path(self.dirpath).mkdir(parents=True, exist_ok=True)
-            self._retention.mark(ckpt_to_dir(self.last_model_path), step)
+            self.retention.mark(ckpt_to_dir(self.last_model_path), step)
         self._newest_step, self._last_time_checked = step, time.monotonic()
         if self.save_context_on_train_end and step == trainer.max_steps:
             self.always_save_context = True
@@ -134,7 +134,7 @@ class SaveByStep(nl.ModelCheckpoint):
 
     def _delete_expired(self, folder: Path) -> None:
         self._deleter = self._deleter or ThreadPoolExecutor(1)  # no step should wait while a terabyte is deleted
-        for expired in self._retention.expire(folder):
+        for expired in self.retention.expire(folder):
             self._deleter.submit(_try_to_tidy, retention.delete, expired)
 
 

@@ -193,3 +193,10 @@ def test_a_benchmark_in_a_runs_folder_says_that_it_does_not_resume(folder):
     assert found() == []
     save(folder, Retention(1), 2)
     assert (found(lr=1e-4), found(save_every=2)) == (["not-resumed"], [])
+
+
+def test_an_export_is_no_checkpoint_though_its_name_ends_like_one(folder):
+    write(folder, "step=11", 11)
+    (export := folder / "step=11-hf-last").mkdir()
+    (export / "config.json").write_text("{}")
+    assert steps(folder) == [11]

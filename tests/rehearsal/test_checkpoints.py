@@ -179,6 +179,12 @@ def test_a_job_that_leaves_out_the_keys_deletes_no_more_than_the_run_did(tmp_pat
     assert job(max_steps=16)[-5:] == [9, 12, 14, 15, 16]
 
 
+def test_a_rule_that_was_given_as_an_override_is_kept_too(tmp_path, monkeypatch):
+    small(tmp_path, lambda recipe: setattr(recipe.log.ckpt, "keep_last", 9), max_steps=4)
+    run_recipe(on_node(llama3_70b_perf(rehearse=True, dir=tmp_path, name="run", **ONE_RANK), monkeypatch))
+    assert steps(tmp_path) == [2, 4, 6, 8]
+
+
 def test_a_second_job_is_refused_on_every_rank_and_the_first_goes_on(tmp_path, _finished):
     fork = multiprocessing.get_context("fork")
     training, may_go_on, refusals = fork.Event(), fork.Event(), fork.Queue()

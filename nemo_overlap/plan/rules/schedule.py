@@ -107,7 +107,7 @@ def _findings(job: Job, schedule: Schedule, pins: Pins) -> Iterator[Finding]:
             yield error("bad-schedule", f"{message} Set {field} to {lr:g} or less.")
         elif schedule.lr_schedule == "constant" and min_lr != lr:
             message = f"lr_schedule=constant holds lr={lr:g}, and never reaches min_lr={min_lr:g}."
-            yield error("bad-schedule", f"{message} Drop min_lr, or use cosine or wsd.")
+            yield error("bad-schedule", f"{message} Give the rate as the key lr, with no min_lr; or use cosine or wsd.")
     if steps and steps > MAX_STEPS:
         message = f"The run has {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower tokens, or raise the batch."
         yield error("bad-schedule", message)
