@@ -31,10 +31,9 @@ class Progress(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if trainer.is_global_zero:
-            loss, norm = (float(trainer.callback_metrics[name]) for name in ("reduced_train_loss", "grad_norm"))
-            print(
-                f"step {trainer.global_step}/{trainer.max_steps}  loss: {loss:.4f}  grad norm: {norm:.4f}", flush=True
-            )
+            loss, norm = (trainer.callback_metrics.get(name) for name in ("reduced_train_loss", "grad_norm"))
+            outcome = "skipped: fp16 overflowed" if norm is None else f"grad norm: {float(norm):.4f}"
+            print(f"step {trainer.global_step}/{trainer.max_steps}  loss: {float(loss):.4f}  {outcome}", flush=True)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero and not trainer.sanity_checking and "val_loss" in trainer.callback_metrics:

@@ -31,6 +31,7 @@ from nemo_overlap.training import (
 from nemo_overlap.training.access import explicit_arguments, get
 from nemo_overlap.training.configs import NemoConfigs, live_configs, saved_configs
 from nemo_overlap.training.live_plan import BeforeTheTrainer, resolve_live
+from nemo_overlap.training.loss_scale import connect_loss_scale
 from nemo_overlap.training.rates import PlannedRates, unknown_rates
 from nemo_overlap.training.recipe_note import RecipeNote
 
@@ -161,6 +162,8 @@ class CommOverlapCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not (self.plan and self._rates):
             return
+        if self.plan.job.precision == "fp16":
+            connect_loss_scale(trainer)
         loaded = self._rates.loaded(trainer)
         if trainer.ckpt_path and self._mode == "tuned":
             _log_warnings(self._rates.restore(trainer, unknown_rates(self.plan, recording.resume_state_of(trainer))))

@@ -54,6 +54,32 @@ def test_every_overlap_is_on_and_changes_nothing(main_job):
     assert_same_training(main_job, off)
 
 
+def with_a_small_loss_scale(recipe):
+    recipe.trainer.plugins.fp16_initial_loss_scale = 1024
+
+
+@pytest.mark.parametrize("factory", [llama3_70b_perf, recipes.mixtral_8x7b_perf])
+def test_fp16_has_the_gradients_of_bf16(factory):
+    keys = dict(num_gpus_per_node=2, max_steps=4)
+    in_bf16, in_fp16 = emulated(factory, **keys), emulated(factory, with_a_small_loss_scale, precision="fp16", **keys)
+    assert in_fp16.norms[0] == pytest.approx(in_bf16.norms[0], rel=2e-2)
+    assert in_fp16.losses == pytest.approx(in_bf16.losses, rel=2e-2)
+
+
+def with_the_check_for_nan(recipe):
+    recipe.trainer.strategy.ddp.check_for_nan_in_grad = True
+
+
+def test_fp16_skips_steps_until_its_scale_fits_and_resumes_with_that_scale(tmp_path, output):
+    keys = dict(precision="fp16", dir=tmp_path, save_every=30, lr_schedule="constant")
+    first = emulated(llama3_70b_perf, with_the_check_for_nan, num_gpus_per_node=1, max_steps=30, **keys)
+    assert "[fp16-overflow-check]" in output()
+    assert first.losses[5] == pytest.approx(first.losses[0], rel=1e-2)
+    assert first.losses[-1] < first.losses[0] - 1
+    resumed = emulated(llama3_70b_perf, num_gpus_per_node=2, max_steps=34, **keys)
+    assert resumed.losses[-1] < resumed.losses[0] - 0.2
+
+
 def kill_after_the_save(recipe):
     def kill(trainer, *_):
         trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)

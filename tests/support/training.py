@@ -41,7 +41,7 @@ class Recorder(Callback):
 
     def on_train_batch_end(self, trainer, *_):
         self.seen["losses"].append(float(trainer.callback_metrics["reduced_train_loss"]))
-        self.seen["norms"].append(float(trainer.callback_metrics["grad_norm"]))
+        self.seen["norms"].append(float(trainer.callback_metrics.get("grad_norm", "nan")))  # fp16 may skip steps
         self.seen["collecting"].append(gc.isenabled())
 
     def on_train_end(self, trainer, model):

@@ -34,12 +34,14 @@ class ObservedConfig(RecipeSettings):
 
     use_transformer_engine_full_layer_spec: Setting[bool | None] = setting(None, to=("model",))  # a plan repairs it
     fp8_recipe: str | None = None
+    fp16_loss_scale: float | None = None
     fp4: str | None = None
     fp8_param_gather: bool | None = None
     first_last_layers_bf16: bool | None = None
     reuse_grad_buf_for_mxfp8_param_ag: bool | None = None
     use_distributed_optimizer: bool | None = None
     num_distributed_optimizer_instances: int | None = None
+    clip_grad: float | None = None
     variable_seq_lengths: bool | None = None
     rampup_batch_size: list[int] | None = None
     multi_latent_attention: bool | None = None
@@ -61,6 +63,7 @@ class ObservedConfig(RecipeSettings):
     moe_shared_expert_intermediate_size: int | None = None
     moe_token_dispatcher_type: str | None = None
     moe_pad_expert_input_to_capacity: bool | None = None
+    moe_aux_loss_coeff: Any = None
     moe_grouped_gemm: bool | None = None
     recompute_method: str | None = None
     recompute_num_layers: int | None = None

@@ -52,6 +52,12 @@ def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
             "With tied embeddings, the ranks of Megatron's FSDP can reduce their last gradients in different orders, "
             "and hang. Use nemo_overlap.with_overlap(recipe), which repairs it.",
         )
+    if job.precision == "fp16" and job.config.fp16_loss_scale != 1:
+        yield error(
+            "fp16-loss-scale",
+            "In fp16, Megatron divides every gradient by the loss scale, and NeMo never multiplies the loss by it. The "
+            "job would run and not learn. Use nemo_overlap.with_overlap(recipe), which repairs it, or use bf16.",
+        )
     if job.config.use_precision_aware_optimizer and job.writes_checkpoints and not (job.fp8 or layout.fsdp):
         yield warning(
             "precision-aware-resume",
@@ -64,4 +70,7 @@ def _crashes(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | None], O
     if job.config.average_in_collective and layout.fsdp:
         why = "Megatron's FSDP then asks for the size of a process group that it does not have."
         yield RecipeSettings.average_in_collective, Obstacle("fsdp-averaging", why)
+    if job.config.check_for_nan_in_grad and job.precision == "fp16":
+        why = "In fp16 the loss scale is found by overflowing, and this check would end the job at the first overflow."
+        yield RecipeSettings.check_for_nan_in_grad, Obstacle("fp16-overflow-check", why)
     yield from nemo_quirks.crashes(job, layout)
