@@ -35,8 +35,9 @@ test-install:
 test-image: .cache/image/installed  # trains on the NeMo, NeMo-Run and Megatron of NVIDIA's image; needs Slurm
 	$(BIN)/pytest tests/image
 
-sweep: .venv/installed  # preflights every published variant and every default; too long for CI
+sweep: .venv/installed  # preflights every published variant, every default and 500 drawn jobs; too long for CI
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.agreement
 
 bench: .venv/installed  # the overlap benchmark needs root, for a network namespace
 	$(BIN)/python -m benchmarks.overlap

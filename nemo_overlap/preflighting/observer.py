@@ -63,7 +63,7 @@ class Observer(Callback):
         self._trace.stage = parallel_state.get_pipeline_model_parallel_rank()
         self._trace.layers = _count_layers(chunks)
         buffers = [buffer for chunk in chunks for buffer in _gradient_buffers(chunk)]
-        self._trace.gradient_elements = max((buffer.numel for buffer in buffers), default=None)
+        self._trace.gradient_elements = max(map(_elements_to_overlap, buffers), default=None)
         self._shorten_steps(trainer)
         self._watch_deferral()
 
@@ -137,6 +137,13 @@ def _gradient_buffers(chunk: Any) -> list[Any]:
     """Returns the gradient buffers of Megatron's DDP. FSDP has none."""
     wrapper = vars(chunk.module)
     return [*wrapper["buffers"], *wrapper["expert_parallel_buffers"]] if "bucket_groups" in wrapper else []
+
+
+def _elements_to_overlap(buffer: Any) -> int:
+    """Leaves out the largest weight, since a bucket never ends inside one, and a buffer that no other rank shares."""
+    if buffer.data_parallel_group.size() == 1:
+        return 0
+    return int(buffer.numel - max(weight.numel() for weight in buffer.params))
 
 
 def _kind_of(call: collectives.Call) -> str:

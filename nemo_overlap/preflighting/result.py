@@ -38,7 +38,7 @@ class RankTrace:
     estimated_memory_gib: float | None = None
     weights_updated: bool = False
     stale_weights: list[str] = field(default_factory=list)
-    gradient_elements: int | None = None  # of the largest buffer that Megatron cuts into buckets
+    gradient_elements: int | None = None  # of the largest buffer that ranks share, without its largest weight
     deferred: bool = False
     validated: bool = False
     saved: bool = False

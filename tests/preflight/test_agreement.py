@@ -1,14 +1,14 @@
 """The emulator judges the check: what is refused does fail, and what the refusal proposes does run."""
 
+import fiddle as fdl
 import pytest
 from nemo.collections import llm
+from nemo.collections.llm.recipes.precision.mixed_precision import fp16_mixed
 
+from benchmarks.agreement import draw, judge
 from benchmarks.sweep import WORST_BOUND
 from nemo_overlap import check, recipes, with_overlap
-from nemo_overlap.plan.findings import Finding
-from nemo_overlap.preflighting import worker
-from nemo_overlap.preflighting.submit import submit
-from tests.support import lenient
+from tests.support.lenient import LenientWorker
 from tests.support.plans import codes, message
 
 pytestmark = pytest.mark.ranks
@@ -27,6 +27,16 @@ def stock(**keys):
 def ours(**keys):
     recipe = recipes.llama3_8b_perf(gpu=GPU, global_batch_size=16, fsdp=False, cuda_graphs=False, **keys)
     recipe.model.config.num_layers = 4
+    return recipe
+
+
+def mixtral(pp=1, **keys):
+    layout = dict(tp=1, cp=1, ep=8, pp=pp, vp=1, cuda_graphs=False, num_nodes=2)
+    return edited(recipes.mixtral_8x7b_perf(gpu=GPU, global_batch_size=32, **layout, **keys), num_layers=2)
+
+
+def optimizing(recipe, **fields):
+    fdl.assign(recipe.optim.config, **fields)
     return recipe
 
 
@@ -112,6 +122,25 @@ REFUSED = {
         "1, 2, 4, 8",
         "shard factor",
     ),
+    "offload with experts": (lambda: mixtral(offload_layers=1), "offload-conflict", "recompute_layers", "tensor_tag"),
+    "delayed scaling in two chunks": (
+        lambda: recomputing(ours(precision="fp8", **ONE_ROW | dict(pp=2, vp=2)), "selective", modules=["layernorm"]),
+        "recompute-fields",
+        "delayed scaling",
+        "Delayed scaling",
+    ),
+    "precision-aware in fp16": (
+        lambda: optimizing(ours(precision="fp16", **ONE_ROW), use_precision_aware_optimizer=True),
+        "precision-aware-conflict",
+        "these are fp16",
+        "decoupled_grad",
+    ),
+    "precision-aware alone": (
+        lambda: optimizing(ours(**ONE_ROW), use_precision_aware_optimizer=True, use_distributed_optimizer=False),
+        "precision-aware-conflict",
+        "distributed optimizer",
+        "only supported with distributed optimizer",
+    ),
     "too many chunks": (lambda: in_stages("Et|t|tt|L"), "pipeline-layout", "vp=2", "= 2 layers"),
     "too few layers": (lambda: in_stages("Et|ttL"), "pipeline-layout", "has 3 layers", "decoder layers"),
     "two splits": (
@@ -127,34 +156,41 @@ ACCEPTED = {
     "window, all-to-all": lambda: windowed(2, 4, cp_comm_type="a2a"),
     "uniform, ours": lambda: recomputing(ours(**ONE_ROW), "full", method="uniform", num_layers=2),
     "modules": lambda: recomputing(stock(), "selective", modules=["layernorm", "mlp"]),
+    "no distributed optimizer": lambda: optimizing(ours(**ONE_ROW), use_distributed_optimizer=False),
+    "precision-aware in fp16": lambda: optimizing(
+        ours(precision="fp16", grad_reduce_in_fp32=True, **ONE_ROW), use_precision_aware_optimizer=True
+    ),
+    "experts that have no replicas": lambda: mixtral(pp=2),
+    "offload with experts": lambda: edited(mixtral(offload_layers=1), moe_aux_loss_coeff=0.0),
+    "two instances": lambda: edited(stock(), num_distributed_optimizer_instances=2),
     "chunks": lambda: in_stages("E(t|)*2t*2|L", vp=2),
 }
 
 
 @pytest.fixture(scope="module")
 def lenient_worker():
-    with pytest.MonkeyPatch.context() as patch:
-        start = worker._START.replace(
-            "; from nemo", "; from tests.support import lenient; lenient.install(); from nemo"
-        )
-        patch.setattr(worker, "_START", start)
-        started = worker.Worker()
-    with started:
+    with LenientWorker() as started:
         yield started
 
 
 @pytest.mark.xdist_group("lenient")
 @pytest.mark.parametrize(("job", "code", "we_say", "it_says"), REFUSED.values(), ids=REFUSED)
-def test_what_the_check_refuses_does_fail(lenient_worker, monkeypatch, job, code, we_say, it_says):
+def test_what_the_check_refuses_does_fail(lenient_worker, job, code, we_say, it_says):
     recipe = job()
     refused = check(recipe, GPU)
     assert codes(refused, "error") - {"no-layout"} == {code}
     assert we_say in message(refused, code)
 
-    monkeypatch.setattr(Finding, "__init__", lenient.as_a_note)
-    forced = lenient_worker.run(submit(recipe, GPU, {}))
+    forced = lenient_worker.force(recipe, GPU)
     assert forced.plan.ok
     assert it_says in " ".join(finding.message for finding in forced.findings if finding.level == "error")
+
+
+@pytest.mark.xdist_group("lenient")
+def test_drawn_jobs_get_the_emulators_verdict(lenient_worker):
+    judged = {seed: judge(draw(seed), lenient_worker) for seed in range(16)}
+    assert {seed: each for seed, each in judged.items() if each.disagrees} == {}
+    assert {"accepted, and steps", "refused, and fails"} <= {each.outcome for each in judged.values()}
 
 
 @pytest.mark.parametrize("job", ACCEPTED.values(), ids=ACCEPTED)
@@ -167,6 +203,13 @@ def test_no_recipe_restores_weights_under_fsdp():
     recipe = llm.qwen25_7b.finetune_recipe(peft_scheme=None)
     recipe.trainer.strategy.fsdp, recipe.trainer.enable_checkpointing, recipe.log.ckpt = "megatron", False, None
     assert "cannot load" in message(check(recipe, GPU), "fsdp-checkpoint")
+
+
+def test_fp16_needs_our_callback():
+    recipe = stock()
+    recipe.trainer.plugins = fp16_mixed()
+    assert "fp16-loss-scale" in codes(check(recipe, GPU), "error")
+    assert check(with_overlap(recipe), GPU).ok
 
 
 def test_a_layout_that_nemo_would_overwrite_is_refused():

@@ -38,9 +38,7 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
         yield from _fsdp_findings(job)
     yield from _shared_expert_findings(job)
     yield from recompute_findings(job, layout)
-    if job.optimizer_instances > 1 and not job.distributed_optimizer:
-        message = f"num_distributed_optimizer_instances={job.optimizer_instances} needs the distributed optimizer."
-        yield error("optimizer-instances", f"{message} Set optim.config.use_distributed_optimizer=True, or drop it.")
+    yield from _optimizer_errors(job)
     if job.model_seq_length not in (None, job.seq_length):
         report = warning if job.seq_length > (job.model_seq_length or 0) else note
         yield report(
@@ -61,6 +59,22 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
             "te-cross-entropy",
             "cross_entropy_fusion_impl='te' keeps the loss's gradient in 16 bits, and Megatron has withdrawn it as "
             "unstable in long runs. Before TE 2.11 it also misapplies a loss mask. Set it to 'native' for real data.",
+        )
+
+
+def _optimizer_errors(job: Job) -> Iterator[Finding]:
+    needs_it = "needs the distributed optimizer. Set optim.config.use_distributed_optimizer=True, or drop it."
+    if job.optimizer_instances > 1 and not job.distributed_optimizer:
+        yield error("optimizer-instances", f"num_distributed_optimizer_instances={job.optimizer_instances} {needs_it}")
+    if not job.config.use_precision_aware_optimizer:
+        return
+    if not job.distributed_optimizer:
+        yield error("precision-aware-conflict", f"use_precision_aware_optimizer=True {needs_it}")
+    elif job.precision == "fp16" and not job.grad_reduce_in_fp32 and job.config.clip_grad != 0:
+        yield error(
+            "precision-aware-conflict",
+            "With use_precision_aware_optimizer=True, Megatron clips only bf16 and fp32 gradients, and these are fp16. "
+            "Turn it off in optim.config, or set grad_reduce_in_fp32=True.",
         )
 
 

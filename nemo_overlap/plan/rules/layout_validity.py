@@ -164,6 +164,12 @@ def _memory_saver_errors(job: Job, layout: Layout) -> Iterator[Finding]:
             f"Offloading {layout.offload_layers} layers needs PP 1 (it is {layout.pp}), no recompute (it is "
             f"{layout.recompute}) and fewer than the model's {job.model.layers} layers. Change offload_layers.",
         )
+    if layout.offload_layers and job.model.experts and job.config.moe_aux_loss_coeff != 0:
+        yield error(
+            "offload-conflict",
+            "The router's balancing loss saves a tensor that no backward pass reads, and Transformer Engine's offload "
+            "fails on it in the second micro-batch. Set offload_layers=0, and use recompute_layers.",
+        )
     if not layout.cuda_graphs:
         return
     others = {"recompute": recomputes, "offload": layout.offload_layers, "FSDP": layout.fsdp}

@@ -47,16 +47,23 @@ def recompute_findings(job: Job, layout: Layout) -> Iterator[Finding]:
         if layers is not None:
             message = f"Selective recompute covers every layer, and Megatron refuses recompute_num_layers={layers}."
             yield error("recompute-fields", f"{message} Set model.config.recompute_num_layers=None.")
-        delayed_scaling = job.precision == "fp8" and job.config.fp8_recipe in (None, "delayed")
         for module in job.config.recompute_modules or ():
             if why := _why_not_recomputed(job, module):
                 yield error("recompute-fields", f"model.config.recompute_modules has {module!r}, which {why}")
-            elif module in ("moe_act", "layernorm") and delayed_scaling:
-                yield warning(
-                    "recompute-fields",
-                    f"Megatron does not support recompute of {module!r} under FP8's delayed scaling, and NeMo turns "
-                    "FP8 on only after Megatron has checked. Remove it from recompute_modules, or change fp8_recipe.",
-                )
+        if unsupported := _beyond_delayed_scaling(job):
+            # NeMo turns FP8 on after Megatron has checked the config, which only a second chunk checks again.
+            report = error if layout.interleaved else warning
+            yield report(
+                "recompute-fields",
+                f"Megatron does not support recompute of {unsupported!r} under FP8's delayed scaling. Remove it "
+                "from recompute_modules, or change fp8_recipe.",
+            )
+
+
+def _beyond_delayed_scaling(job: Job) -> str | None:
+    if job.precision != "fp8" or job.config.fp8_recipe not in (None, "delayed"):
+        return None
+    return next((module for module in job.config.recompute_modules or () if module in ("moe_act", "layernorm")), None)
 
 
 def _why_not_recomputed(job: Job, module: str) -> str | None:
