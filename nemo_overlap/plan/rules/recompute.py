@@ -37,7 +37,7 @@ def recompute_errors(job: Job, layout: Layout) -> Iterator[Finding]:
 def recompute_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     method, layers = job.config.recompute_method, job.config.recompute_num_layers
     if layout.recompute == "none":
-        if layers:
+        if layers and (job.recipe or layers != 1):  # NeMo's T5 has 1 by default
             message = f"model.config.recompute_num_layers={layers} does nothing without recompute_granularity='full'."
             yield warning("recompute-fields", f"{message} Set that too, or remove the number.")
         return
