@@ -95,7 +95,9 @@ def test_a_killed_run_resumes_exactly(main_job, tmp_path, output):
         emulated(llama3_70b_perf, kill_after_the_save, **keys)
     resumed = emulated(llama3_70b_perf, **keys)
     assert (resumed.losses, resumed.norms) == (main_job.losses[2:], main_job.norms[2:])
-    assert "-changed]" not in output()
+    printed = output()
+    assert "step 3/" in printed
+    assert "-changed]" not in printed
 
 
 def without_our_loading(recipe):

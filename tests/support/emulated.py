@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import forkserver
+from multiprocessing.connection import Connection
 from unittest import mock
 
 from tests.support.commands import ROOT
@@ -19,6 +20,13 @@ def _server():
     return context
 
 
+def _print_to(out, err):
+    os.dup2(out.fileno(), 1)
+    os.dup2(err.fileno(), 2)
+
+
 def in_own_process(function, *args, **kwargs):
-    with ProcessPoolExecutor(1, _server()) as pool:
+    # The server keeps the streams of the test that started it, so each call hands over those of its own test.
+    out, err = (Connection(os.dup(stream), readable=False) for stream in (1, 2))
+    with out, err, ProcessPoolExecutor(1, _server(), _print_to, (out, err)) as pool:
         return pool.submit(function, *args, **kwargs).result()
