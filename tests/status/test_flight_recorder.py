@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from nemo_overlap.status.flight_recorder import find_hang, holds_dumps
-from tests.support.commands import command
+from tests.support.commands import ROOT, command
 
-PUBLIC = Path("/work/shared/data/flight_recorder")
+PUBLIC = ROOT.parent / "shared/data/flight_recorder"
 public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="NVIDIA's dumps are not on this machine")
 quick = pytest.mark.quick
 
