@@ -67,9 +67,9 @@ def test_a_longer_run_is_warned_only_if_its_order_changes(job, output):
 def test_undoing_the_change_and_going_back_brings_the_old_order_back(job, output):
     first = job(ONE_PASS)
     assert job(TWO_PASSES, resume_step=2)[:2] != first[2:]
-    warnings = output().count("data-reordered")
+    assert "data-reordered" in output()
     assert job(ONE_PASS, resume_step=2) == first[2:]
-    assert output().count("data-reordered") <= warnings
+    assert "data-reordered" not in output()
 
 
 def test_an_override_that_equals_the_default_seed_is_in_force_and_in_the_history(job, output, tmp_path):
