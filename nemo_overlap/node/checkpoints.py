@@ -41,8 +41,9 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
 
 
 def _is_named_as_one(path: Path) -> bool:
-    is_export = (path / "config.json").exists()  # in Hugging Face's format
-    if _OWN_NAME.fullmatch(path.name) or (path.name.endswith("last") and not is_export):
+    if _OWN_NAME.fullmatch(path.name):
+        return True
+    if path.name.endswith("last") and not (path / "config.json").exists():  # which a Hugging Face export has
         return True
     # An export such as `step=5000-hf` has the step in its name too.
     return bool(_STEP_IN_NAME.search(path.name)) and any(os.path.lexists(path / each) for each in _CONTENTS)

@@ -3,7 +3,7 @@
 import json
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.parallel_state import RankGenerator
 from megatron.core.transformer import TransformerConfig
@@ -15,10 +15,8 @@ from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.search.layout_keys import layout_keys
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import plan_of
+from tests.support.properties import seeded
 
-seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
-)
 size = st.sampled_from([1, 1, 2, 2, 3, 4, 8])
 targets = dict(
     name=st.sampled_from([name.removesuffix("_perf") for name in RECIPES]), gpu=st.sampled_from(list(GPUS)[:7])
@@ -65,7 +63,7 @@ def megatrons_config(plan):
 def test_what_we_accept_megatron_accepts_and_resolving_again_changes_nothing():
     accepted = []
 
-    @seeded
+    @seeded(150)
     @given(jobs)
     def holds(keys):
         plan = plan_of(**keys)
@@ -93,7 +91,7 @@ anything = st.one_of(
 )
 
 
-@seeded
+@seeded(150)
 @given(
     st.fixed_dictionaries(targets),
     st.dictionaries(st.sampled_from(sorted(set(KEYS) - set(targets))), anything, max_size=3),

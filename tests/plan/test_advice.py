@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
@@ -13,10 +13,8 @@ from nemo_overlap.plan.search.layout_keys import keys_to_get, layout_keys
 from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import codes, job_and_request, message, plan_of
+from tests.support.properties import seeded
 
-seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
-)
 ADVISING = {"no-layout", "out-of-memory", "spare-memory"}
 SAVES = dict(dir="/runs", save_every=100)
 size = st.sampled_from([1, 2, 2, 3, 4, 8])
@@ -51,7 +49,7 @@ def proposals(text):
 def test_every_proposal_runs():
     followed = Counter()
 
-    @seeded
+    @seeded(200)
     @given(jobs(most_pins=3))
     def holds(keys):
         plan = plan_of(**keys)
@@ -68,7 +66,7 @@ def test_every_proposal_runs():
 def test_the_keys_of_every_searched_layout_give_that_layout():
     tried = []
 
-    @settings(seeded, max_examples=60)
+    @seeded(60)
     @given(jobs(most_pins=1))
     def holds(keys):
         (job, request), hardware = job_and_request(**keys), Hardware(GPUS[keys["gpu"]])

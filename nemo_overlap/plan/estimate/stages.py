@@ -35,7 +35,7 @@ def expert_replicas(layout: Layout) -> int:
 
 def stage_at(job: Job, layout: Layout, rank: int) -> Stage:
     pp, first, last = layout.pp, layout.first_stage_layers, layout.last_stage_layers
-    ends = [layers for layers in (first, last) if layers]
+    ends = layout.end_stages
     middle = (layout.pipeline_slots(job) - sum(ends)) / max(1, pp - len(ends))
     if pp == 1:
         layers, embeddings = float(job.model.layers), 1 if job.model.tied_embeddings else 2

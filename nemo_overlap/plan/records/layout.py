@@ -110,6 +110,11 @@ class Layout:
     def interleaved(self) -> bool:
         return self.pp > 1 and self.vp > 1
 
+    @property
+    def end_stages(self) -> list[int]:
+        """Lists the numbers of layers that are stated for the first and the last stage."""
+        return [layers for layers in (self.first_stage_layers, self.last_stage_layers) if layers]
+
     def micro_batches(self, job: Job) -> int:
         return job.global_batch_size // (self.micro_batch_size * self.dp)
 

@@ -15,7 +15,7 @@ def divisors_in_words(number: int, largest: int = 64) -> str:
 
 
 def split_errors(job: Job, layout: Layout) -> Iterator[Finding]:
-    ends = _end_stages(layout)
+    ends = layout.end_stages
     ways = (layout.pipeline_layout is not None, bool(ends), layout.embedding_as_layer or layout.loss_as_layer)
     if sum(ways) > 1:
         yield _two_ways(layout)
@@ -44,7 +44,7 @@ def chunk_sizes(job: Job, layout: Layout) -> set[int]:
     """Returns the numbers of layers that the chunks have, in a layout that has no split error."""
     if layout.pipeline_layout is not None:
         return {chunk.count(LAYER) for chunk in parse_chunks(layout.pipeline_layout)}
-    if ends := _end_stages(layout):
+    if ends := layout.end_stages:
         middle_stages = layout.pp - len(ends)
         middle = [(job.model.layers - sum(ends)) // middle_stages] if middle_stages > 0 else []
         return {layers // layout.vp for layers in (*ends, *middle)}
@@ -53,10 +53,6 @@ def chunk_sizes(job: Job, layout: Layout) -> set[int]:
     sizes[0] -= layout.embedding_as_layer
     sizes[-1] -= layout.loss_as_layer
     return set(sizes)
-
-
-def _end_stages(layout: Layout) -> list[int]:
-    return [layers for layers in (layout.first_stage_layers, layout.last_stage_layers) if layers]
 
 
 def _two_ways(layout: Layout) -> Finding:

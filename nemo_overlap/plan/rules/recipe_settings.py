@@ -54,9 +54,9 @@ def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> No
     else:
         choose(precision_aware, job.precision == "bf16", "NVIDIA's runs use it in bf16 only.")
 
-    reason = "It stalls the GPU, so NVIDIA's runs drop it; with real data it is worth that."
     if job.precision == "fp16":
         choose(RecipeSettings.check_for_nan_in_grad, False, "In fp16, an overflow only skips a step.")
     else:
+        reason = "It stalls the GPU, so NVIDIA's runs drop it; with real data it is worth that."
         choose(RecipeSettings.check_for_nan_in_grad, not job.synthetic_data, reason)
     choose(RecipeSettings.log_every_n_steps, 1, "Every step is logged, as in NVIDIA's runs.")
