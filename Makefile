@@ -20,7 +20,8 @@ test-nemo: .venv/installed  # all tests that start no ranks
 	$(PYTEST) -m "not ranks"
 
 quick: .venv/installed  # the short tests that need neither torch nor NeMo
-	$(PYTEST) -m quick tests/cli tests/node tests/plan tests/recipes tests/report tests/status
+	$(PYTEST) -m quick tests/cli tests/node tests/plan tests/recipes tests/report tests/status \
+		--ignore tests/status/test_real_failures.py  # collecting it would import NeMo
 
 gpu:  # in the active environment; one GPU, torch, nvidia-ml-py and pytest run all but the training tests
 	$(PYTHON) -m pytest -m gpu tests/gpu
