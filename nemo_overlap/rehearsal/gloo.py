@@ -1,15 +1,36 @@
 """Makes gloo act as NCCL does, where a job relies on it."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+_Gloo = dist.ProcessGroupGloo
 
 
 def install() -> None:
+    vars(distributed_c10d).update(ProcessGroupGloo=_OneThread("ProcessGroupGloo", (), {}))
     _gather_uneven_lengths()
     _time_out_sends_and_receives()
+
+
+class _OneThread(type):
+    """Makes groups with one worker thread, which runs their calls in turn. They are still of gloo's own class.
+
+    gloo's usual two write the name of the last finished call to one string without a lock, which corrupts the heap.
+    """
+
+    def __call__(cls, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        options, interfaces = _Gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "")
+        devices = [_Gloo.create_device(interface=name) for name in interfaces.split(",") if name]
+        options._devices, options._threads, options._timeout = devices or [_Gloo.create_default_device()], 1, timeout
+        return _Gloo(store, rank, size, options)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _Gloo)
 
 
 def _gather_uneven_lengths() -> None:
