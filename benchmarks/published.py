@@ -1,6 +1,7 @@
 """The rows of benchmarks/data as jobs and layouts, with what each source leaves unsaid filled in."""
 
 import csv
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +43,18 @@ class Case(NamedTuple):
         return *stated, self.layout.fsdp, row.get("recompute")
 
     @property
+    def model(self):
+        """What is left out of a fit as one. MLPerf's 405B is Llama's, with a smaller vocabulary."""
+        return self.row["model"].removesuffix("_v32k")
+
+    @property
+    def years(self):
+        """How much later than NeMo 2's last image, 25.11, the run's software came. HybridEP stands for 26.02."""
+        row = self.row
+        stated = re.search(r"(\d\d)\.(\d\d)", "26.02" if row.get("dispatcher") == "hybridep" else row["container"])
+        return max(0, int(stated[1]) - 25 + (int(stated[2]) - 11) / 12) if stated else 0
+
+    @property
     def memory_share(self):
         return estimate_memory(*self.arguments).total_gib / self.gpu.memory_gib
 
@@ -64,13 +77,13 @@ def read(name):
         return list(csv.DictReader(file))
 
 
-def _job(row, model, batch, **fields):
+def job_of(row, model, batch, **fields):
     gpus, per_node = int(row["gpus"]), GPUS[row["gpu"]].gpus_per_node
     return Job(model, gpus // per_node, per_node, batch, int(row["seq"]), row["precision"], **fields)
 
 
 def _case(row, values, **job_fields):
-    job = _job(row, RECIPES[row["model"] + "_perf"].model, int(row["gbs"]), **job_fields)
+    job = job_of(row, RECIPES[row["model"] + "_perf"].model, int(row["gbs"]), **job_fields)
     stated = {name: int(row[name]) for name in SIZES if row[name]}
     layout = make_layout(
         job, Pins.named(values | stated | {"micro_batch_size": int(row["mbs"]), "fsdp": row["fsdp"] == "1"})
@@ -107,7 +120,8 @@ def _shape(row):
 
 def _nemo_run(row, graphed):
     """CUDA graphs and ETP are taken from NVIDIA's recommended layouts, and memory is saved where it has to be."""
-    case = _case(row, {"cuda_graphs": _shape(row) in graphed} | ({"etp": 1} if int(row["ep"]) > 1 else {}))
+    values = {"cuda_graphs": _shape(row) in graphed} | ({"etp": 1} if int(row["ep"]) > 1 else {})
+    case = _case(row, values, config=ObservedConfig(moe_pad_expert_input_to_capacity=int(row["ep"]) > 1))
     if case.memory_share <= REFUSED_ABOVE:
         return case
     return case._replace(layout=fit_to_memory(case.job, Hardware(case.gpu), Request(), case.layout))
@@ -131,7 +145,7 @@ def memory_runs():
         model = RECIPES[row["base_model"] + "_perf"].model
         model = replace(model, layers=int(row["layers"]), kv_heads=int(row["kv_heads"]))
         batch = int(row["microbatches"]) * int(row["dp"])
-        job = _job(row, model, batch, grad_reduce_in_fp32=True, config=config)
+        job = job_of(row, model, batch, grad_reduce_in_fp32=True, config=config)
         layout, gpu = (
             make_layout(job, Pins.named({name: int(row[name]) for name in ("tp", "pp", "cp")})),
             GPUS[row["gpu"]],

@@ -1,7 +1,7 @@
 """GPT-3. The vocabulary is GPT-2's, padded as in NVIDIA's performance scripts."""
 
-from nemo_overlap.plan.records.job import Model
 from nemo_overlap.plan.records.layout import layout_pins
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.recipe import NEMO_SUMMARY, Recipe, measured
 from nemo_overlap.recipes._factory import factory
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from nemo_overlap.plan.records.job import Model
 from nemo_overlap.plan.records.layout import layout_pins
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.recipe import BRIDGE_SUMMARY, Recipe, measured
 from nemo_overlap.recipes._factory import factory
 

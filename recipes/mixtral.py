@@ -1,7 +1,7 @@
 """Mixtral. NVIDIA measured these layouts with token dropping, which changes the training and is opt-in here."""
 
-from nemo_overlap.plan.records.job import Model
 from nemo_overlap.plan.records.layout import layout_pins
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.recipe import Recipe, measured
 from nemo_overlap.recipes._factory import factory
 

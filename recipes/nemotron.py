@@ -1,7 +1,7 @@
 """Nemotron-3 and Nemotron-4."""
 
-from nemo_overlap.plan.records.job import Model
 from nemo_overlap.plan.records.layout import layout_pins
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.recipe import Recipe, measured
 from nemo_overlap.recipes._factory import factory
 

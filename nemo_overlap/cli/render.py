@@ -207,11 +207,12 @@ def _print_estimate(estimate: Estimate, memory: Memory, out: Console) -> None:
     if (step := estimate.step) is None:
         out.print(" no estimate of speed: this GPU's peak rate is unknown")
         return
-    out.print(
-        f" {step.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {step.step_s:.2f} s a step, MFU {step.mfu:.0%}"
-        f" (error on published runs: {estimate.median_error:.1%} at the median,"
-        f" {estimate.p90_error:.1%} at the 90th percentile)"
-    )
+    out.print(f" {step.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {step.step_s:.2f} s a step, MFU {step.mfu:.0%}")
+    if accuracy := estimate.accuracy:
+        errors = f"{accuracy.median_error:.1%} at the median, {accuracy.p90_error:.1%} at the 90th percentile"
+        out.print(f" error on published runs of {accuracy.model_class} that the fit had not seen: {errors}")
+        if accuracy.unmeasured:
+            out.print(f" this job is far from those runs, so expect a larger error: {'; '.join(accuracy.unmeasured)}")
     for name, seconds in step.parts.items():
         if (share := seconds / step.step_s) >= 0.0005:
             out.print(Text.assemble(f" {name:>12} {share:6.1%} ", Text("#" * round(share * _BAR_WIDTH), "blue")))

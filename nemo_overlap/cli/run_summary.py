@@ -24,11 +24,12 @@ def run_rows(plan: Plan, run: RunEstimate) -> Iterator[tuple[str, str]]:
 
 
 def _time(days: float, gpu_hours: float, validations: int, estimate: Estimate) -> str:
+    assert estimate.accuracy, "an estimate of time comes with its error"
     left_out = ["the queue", "start-up", "saves", "restarts"]
     if validations:
         left_out.insert(2, _counted(validations, "validation"))
     return (
-        f"{_duration(days)} and {gpu_hours:,.0f} GPU-hours, give or take {estimate.p90_error:.1%}"
+        f"{_duration(days)} and {gpu_hours:,.0f} GPU-hours, give or take {estimate.accuracy.p90_error:.1%}"
         " (the model's error is below that on nine of ten published runs)\n"
         f"for the steps alone, without {_listed(left_out, 'and')}"
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from megatron.core import nccl_allocator
+from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding
 from transformer_engine.pytorch import utils as te_utils
 
 from nemo_overlap.emulator import collectives, streams, tensors
@@ -88,6 +89,16 @@ def _capture(graph: _Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
         yield
     finally:
         DEVICE.graph = None
+
+
+class _TorchWithCuda:
+    """The module `torch`, in which a bare index names the GPU."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def device(self, name: Any) -> Any:
+        return tensors.current_device() if type(name) is int else torch.device(name)
 
 
 def _set_device(device: Any) -> None:
@@ -171,7 +182,8 @@ def install() -> None:
     # This one compiles C++ against NCCL.
     pools = dict.fromkeys(("create_nccl_mem_pool", "nccl_mem", "MultiGroupMemPoolAllocator"), _Guard)
     replace_names(nccl_allocator, pools | {"init": _nothing})
-    # And this one calls torch.device(0), which raises where torch was built without CUDA.
+    # And these two call torch.device(0), which raises where torch was built without CUDA.
+    vars(yarn_rotary_pos_embedding).update(torch=_TorchWithCuda())
     canonical = te_utils.canonicalize_device
     replace_names(
         te_utils, {"canonicalize_device": lambda d: tensors.current_device() if type(d) is int else canonical(d)}

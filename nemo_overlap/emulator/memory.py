@@ -1,7 +1,10 @@
 """The emulated GPU's memory. A tensor is on the GPU if its storage carries an Allocation, and those are the trace."""
 
+import ctypes
 import functools
+import itertools
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +21,8 @@ _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 _BLOCK_BYTES = 512  # the caching allocator rounds up to this
 _LARGEST_MALLOC = 2**30  # Linux refuses one block that is larger than the machine's memory
 _MAP_NORESERVE = 0x4000
+_RELEASE_EVERY = 16
+_releases = itertools.count()
 
 # Taken before the emulator replaces them.
 storage_of = torch._C.TensorBase.untyped_storage
@@ -110,6 +115,12 @@ def blank(shape: Sequence[int], dtype: Any, stride: Sequence[int] | None = None)
     if has_values(elements, dtype):
         tensor.fill_(1 if dtype.is_floating_point else 0)  # safe to divide by, and safe to index with
     return tensor
+
+
+def release_free_pages() -> None:
+    """Hands back the pages that large index tensors have written to. Each lands elsewhere in a heap of many GB."""
+    if next(_releases) % _RELEASE_EVERY == 0 and sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def new(shape: Sequence[int], dtype: Any) -> Any:

@@ -152,6 +152,8 @@ def _without_large_values(
         return _even_topk(_planned(operator, args, kwargs), args[0], *args[2:3])
     if kind is _Kind.FACTORY or all(has_values(tensor.numel(), tensor.dtype) for tensor in inputs):
         if kind is not _Kind.FACTORY and name not in _OUTGROW_THEIR_INPUTS:
+            if inputs and inputs[0].numel() > memory.SMALL:
+                memory.release_free_pages()
             return operator(*args, **kwargs)
         outputs = tensors_in((_planned(operator, args, kwargs),))
         if "empty" not in name and all(has_values(output.numel(), output.dtype) for output in outputs):

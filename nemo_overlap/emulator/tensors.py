@@ -17,7 +17,17 @@ _real_device = _Base.device.__get__
 _real_deepcopy = torch.Tensor.__deepcopy__
 _real_dropout = torch.nn.functional.dropout
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
-_OTHER_FACTORIES = ("arange", "tensor", "as_tensor", "eye", "empty_strided", "linspace", "randperm", "scalar_tensor")
+_OTHER_FACTORIES = (
+    "arange",
+    "tensor",
+    "as_tensor",
+    "eye",
+    "empty_strided",
+    "linspace",
+    "logspace",
+    "randperm",
+    "scalar_tensor",
+)
 
 
 def install() -> None:

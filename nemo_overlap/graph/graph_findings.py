@@ -20,6 +20,7 @@ from nemo_overlap.plan.rules.starting_point import starting_point_errors
 from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.layer_spec import builds_layers_alike
 
 
 def graph_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
@@ -36,6 +37,14 @@ def _model_config_errors(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
     if recomputes_layers and configs.read(RECOMPUTE_METHOD) is None and not note_of(graph).name:  # a plan sets ours
         message = "recompute_granularity='full' needs a method. Set model.config.recompute_method='block'."
         yield error("recompute-fields", message)
+    pattern = get(configs.config, "moe_layer_freq", 1)
+    has_dense_layers = not all(pattern) if isinstance(pattern, list) else pattern != 1
+    if has_dense_layers and get(configs.config, "num_moe_experts") and builds_layers_alike(configs.config):
+        message = (
+            f"NeMo's usual layer spec ignores moe_layer_freq={pattern!r:.80}, and gives every layer experts. Set "
+            "model.config.transformer_layer_spec=run.Partial(get_gpt_decoder_block_spec, use_transformer_engine=True)."
+        )
+        yield error("dense-layers-ignored", message)
     [split] = Layout.pipeline_layout.targets
     if get(configs.config, split.field) and not configs.read(split):
         message = f"NeMo overwrites model.config.{split.field} with None. Set it in trainer.strategy."

@@ -43,6 +43,10 @@ def require_configs(graph: Any) -> NemoConfigs:
     return parts
 
 
+def adapters_of(graph: Any) -> Any:
+    return get(graph, "peft") or get(graph, "model_transform")
+
+
 def as_list(value: Any) -> list[Any]:
     if value is None:
         return []

@@ -9,7 +9,7 @@ from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCal
 
 from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH, RECOMPUTE_METHOD
 from nemo_overlap.graph.graph_findings import graph_findings
-from nemo_overlap.graph.pieces import callbacks_of, has_note, note_of, require_configs
+from nemo_overlap.graph.pieces import adapters_of, callbacks_of, has_note, note_of, require_configs
 from nemo_overlap.graph.user_fields import find_user_fields, overridden_settings
 from nemo_overlap.plan.findings import Finding, JobError, error
 from nemo_overlap.plan.from_keys import describe
@@ -43,8 +43,7 @@ def read_recipe(graph: Any, defaults: Pins) -> Reading:
     configs = require_configs(graph)
     sizes, layout = checked(_read_sizes(configs, defaults)), checked(read_layout(configs))
     _check_shape(configs)
-    adapters = bool(get(graph, "peft") or get(graph, "model_transform"))
-    job = read_job(configs, sizes[Job.num_nodes], sizes[Job.gpus_per_node], adapters)
+    job = read_job(configs, sizes[Job.num_nodes], sizes[Job.gpus_per_node], adapters_of(graph))
     request = _overlap_request(graph, configs, make_layout(job, layout).replicas)
 
     user_fields: list[str] = []
@@ -79,7 +78,7 @@ def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fi
     overrides |= as_overrides(overridden, schedule, note.keys[Schedule.lr_schedule])
     job, request = describe(recipe, given | note.keys | overrides)
 
-    job = amend_job(job, require_configs(graph), seen.adapters)
+    job = amend_job(job, require_configs(graph), adapters_of(graph))
     job = job.configured_with(Pins.from_record(RecipeSettings(), AS_IN_THE_RECIPE))  # those are the plan's to choose
     model_seq_length = job.model_seq_length if path_of(MODEL_SEQ_LENGTH) in user_fields else None
     for target in (RECOMPUTE_METHOD, *Layout.recompute_layers.targets):

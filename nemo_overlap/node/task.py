@@ -5,7 +5,8 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nemo_overlap.plan.records.job import Job, Model, Variant
+from nemo_overlap.plan.records.job import Job, Variant
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.pins import SET_BY_USER, Pins, Why
 from nemo_overlap.plan.records.request import Request

@@ -7,8 +7,9 @@ from typing import Any
 
 from nemo_overlap.plan.findings import JobError, error, raise_errors
 from nemo_overlap.plan.records.hardware import GPUS
-from nemo_overlap.plan.records.job import FULL_PRECISION, MAX_GPUS, Job, Model
+from nemo_overlap.plan.records.job import FULL_PRECISION, MAX_GPUS, Job
 from nemo_overlap.plan.records.layout import Layout, layout_pins
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins

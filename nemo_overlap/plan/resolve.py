@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nemo_overlap.plan.blend import blend_findings
-from nemo_overlap.plan.estimate.fitted import MEDIAN_ERROR, P90_ERROR
+from nemo_overlap.plan.estimate.accuracy import accuracy_for
 from nemo_overlap.plan.estimate.margin import spare_gib, with_asked_margin_only
 from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
@@ -81,7 +81,7 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
         memory = estimate_memory(job, gpu, layout, overlaps)
         decisions.findings += memory_findings(job, hardware, request, memory, advise)
         step = estimate_step(job, gpu, layout, overlaps)
-        estimate = Estimate(memory, step, MEDIAN_ERROR, P90_ERROR, spare_gib(job, gpu))
+        estimate = Estimate(memory, step, accuracy_for(job, gpu), spare_gib(job, gpu))
     return Plan(
         job=job,
         gpu=gpu.key,

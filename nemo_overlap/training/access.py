@@ -10,9 +10,16 @@ def get(owner: Any, name: str, default: Any = None) -> Any:
     """Returns the attribute, or `default` if it is missing or None."""
     try:
         value = getattr(owner, name) if has(owner, name) else None
-    except (AttributeError, ValueError):  # Fiddle: an argument without a default, or with a default_factory
+    except AttributeError:  # Fiddle: an argument without a default
         value = None
+    except ValueError:  # Fiddle: one with a default_factory
+        value = _made_by_default(owner, name)
     return default if value is None else value
+
+
+def _made_by_default(config: Any, name: str) -> Any:
+    factory = getattr(getattr(class_of(config), "__dataclass_fields__", {}).get(name), "default_factory", None)
+    return factory() if callable(factory) else None
 
 
 def has(owner: Any, name: str) -> bool:

@@ -37,6 +37,18 @@ def has_local_layers(config: Any) -> bool:
     return _is_local(build_spec(spec, config, first_chunk))
 
 
+def builds_layers_alike(config: Any) -> bool:
+    """Tells whether the spec is one of NeMo's that give every layer experts, whatever `moe_layer_freq` says."""
+    spec = get(config, "transformer_layer_spec")
+    function = _function_of(get(spec, "original", spec))
+    is_a_rehearsals = get(function, "__module__", "").startswith("nemo_overlap.rehearsal")
+    return is_a_rehearsals or function in (
+        gpt.default_layer_spec,
+        gpt.transformer_engine_layer_spec,
+        gpt.local_layer_spec,
+    )
+
+
 def build_spec(spec: Any, config: Any, vp_stage: int | None) -> Any:
     """Calls a `transformer_layer_spec` as NeMo does."""
     if isinstance(spec, ModuleSpec | TransformerBlockSubmodules):

@@ -112,7 +112,7 @@ def _applied_plan(before: BeforeTheTrainer, request: Request) -> Plan | None:
 
 
 def _live_job(configs: NemoConfigs, model: Any, note: RecipeNote, applied: Plan | None) -> Job:
-    trainer, adapters = configs.trainer, bool(get(model, "model_transform"))
+    trainer, adapters = configs.trainer, get(model, "model_transform")
     if applied:
         job = amend_job(applied.job, configs, adapters)
     elif note.name:

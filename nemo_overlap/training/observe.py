@@ -1,6 +1,5 @@
 """Reads a job off NeMo's configs, in a recipe or in the live trainer."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from enum import Enum
@@ -10,36 +9,36 @@ import fiddle as fdl
 from nemo.collections import llm
 
 from nemo_overlap.plan.records.hardware import Precision
-from nemo_overlap.plan.records.job import Job, Model
-from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.observed_config import ObservedConfig, RecipeSettings
-from nemo_overlap.training.access import explicit_arguments, get, is_a
+from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.layer_spec import has_local_layers
-
-# The GPT-2 vocabulary, padded: what NeMo's data modules use when they are given no tokenizer.
-_DEFAULT_VOCAB = 50304
+from nemo_overlap.training.model_shape import read_model
 
 
-def read_job(configs: NemoConfigs, num_nodes: int, gpus_per_node: int, adapters: bool) -> Job:
-    """Makes a job of configs about which nothing else is known."""
+def read_job(configs: NemoConfigs, num_nodes: int, gpus_per_node: int, adapters: Any) -> Job:
+    """Makes a job of configs about which nothing else is known. `adapters` is NeMo's PEFT, if the job has one."""
     global_batch_size = read_global_batch_size(configs, num_nodes * gpus_per_node)
-    bare = Job(_read_model(configs), num_nodes, gpus_per_node, global_batch_size, _read_seq_length(configs))
+    bare = Job(read_model(configs), num_nodes, gpus_per_node, global_batch_size, _read_seq_length(configs))
     return amend_job(bare, configs, adapters)
 
 
-def amend_job(job: Job, configs: NemoConfigs, adapters: bool) -> Job:
+def amend_job(job: Job, configs: NemoConfigs, adapters: Any) -> Job:
     """Lays over a job all that the configs say, but for its size and its global batch. The rest stays."""
     fine_tunes = is_a(configs.data, llm.FineTuningDataModule)
+    targets = _lora_targets(adapters)
     in_fp32 = Job.grad_reduce_in_fp32.name
     return replace(
         job,
-        model=replace(_read_model(configs), ends_count_as_layers=job.model.ends_count_as_layers),
+        model=replace(read_model(configs), ends_count_as_layers=job.model.ends_count_as_layers),
         seq_length=_read_seq_length(configs),
         model_seq_length=get(configs.config, "seq_length"),
         precision=_read_precision(configs),
         grad_reduce_in_fp32=get(configs.owner_of(in_fp32), in_fp32, False),
-        adapters=adapters,
+        adapters=bool(adapters),
+        adapter_rank=get(adapters, "dim") if targets else 0,
+        adapted_linears=targets,
         synthetic_data=is_a(configs.data, llm.MockDataModule),
         ragged_batches=fine_tunes and not _option(get(configs.data, "dataset_kwargs"), "pad_to_max_length"),
         te_layers=not (job.without_gpu or has_local_layers(configs.config)),
@@ -95,41 +94,11 @@ def _read_config(configs: NemoConfigs) -> ObservedConfig:
     return replace(config, enable_checkpointing=bool(configs.trainer.checkpoint_callbacks))
 
 
-def _read_model(configs: NemoConfigs) -> Model:
-    config = configs.config
-    hidden, heads, experts = config.hidden_size, config.num_attention_heads, get(config, "num_moe_experts", 0)
-    expert_ffn = get(config, "moe_ffn_hidden_size") if experts else None
-    return Model(
-        layers=config.num_layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=get(config, "num_query_groups", heads),
-        ffn=expert_ffn or get(config, "ffn_hidden_size", 4 * hidden),
-        vocab=get(config, "vocab_size") or _padded_default_vocab(configs),
-        gated_mlp=get(config, "gated_linear_unit", False),
-        experts=experts,
-        experts_per_token=get(config, "moe_router_topk", 0) if experts else 0,
-        tied_embeddings=get(config, "share_embeddings_and_output_weights", False),
-        head_dim=get(config, "kv_channels", hidden // max(heads, 1)),
-        is_standard_transformer=_is_standard_transformer(configs),
-    )
-
-
-def _is_standard_transformer(configs: NemoConfigs) -> bool:
-    config = configs.config
-    unusual = ("multi_latent_attention", "is_hybrid_model", "moe_shared_expert_intermediate_size", "mtp_num_layers")
-    return (
-        is_a(config, llm.GPTConfig)
-        and not any(get(config, name) for name in unusual)
-        and get(config, "moe_layer_freq", 1) == 1
-        and not configs.read(*Layout.pipeline_layout.targets)
-        and not get(configs.optimizer, "optimizer_cpu_offload")
-    )
-
-
-def _padded_default_vocab(configs: NemoConfigs) -> int:
-    tp = max(1, configs.read(*Layout.tp.targets) or 1)
-    return math.ceil(_DEFAULT_VOCAB / tp) * tp
+def _lora_targets(adapters: Any) -> list[str] | None:
+    """Names the linear layers that plain LoRA adapts. A pattern may mean only some layers, and counts for all."""
+    if class_of(adapters) is not llm.peft.LoRA:
+        return None
+    return sorted({str(target).rpartition(".")[2].strip("*") for target in get(adapters, "target_modules", ())})
 
 
 def _read_precision(configs: NemoConfigs) -> Precision:

@@ -170,7 +170,7 @@ class Throughput(Callback):
 def _job_and_gpu(plan: Plan | None, trainer: Any, model: Any) -> tuple[Job, Gpu]:
     if plan:
         return plan.job, GPUS.get(plan.gpu) or replace(CPU, key=plan.gpu)  # a row that claims no peak
-    adapters = bool(get(model, "model_transform"))
+    adapters = get(model, "model_transform")
     job = read_job(live_configs(trainer, model), trainer.num_nodes, trainer.num_devices, adapters)
     if trainer.strategy.root_device.type != "cuda":
         return job, CPU

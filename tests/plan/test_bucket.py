@@ -7,7 +7,8 @@ from benchmarks.published import usual_overlaps
 from nemo_overlap.plan.estimate.bucket import choose_bucket_size
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.records.hardware import CPU, GPUS, identify
-from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import layout_of
 

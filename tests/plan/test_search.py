@@ -7,7 +7,8 @@ from benchmarks.published import usual_overlaps
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.records.hardware import CPU, GPUS, identify
-from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.rules.layout_validity import is_valid
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import fitted_to_memory, layout_of, ranked

@@ -4,8 +4,9 @@ from statistics import quantiles
 import pytest
 
 from benchmarks import published
+from benchmarks.newer_runs import newer_runs
 from benchmarks.published import usual_overlaps
-from nemo_overlap.plan.estimate.fitted import MEDIAN_ERROR, P90_ERROR
+from nemo_overlap.plan.estimate.fitted import DENSE, WITH_EXPERTS
 from nemo_overlap.plan.estimate.flops import model_flops_per_token
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.records.hardware import CPU, GPUS
@@ -27,15 +28,22 @@ def step(job=LLAMA, gpu=H100, overlaps=None, **values):
     return estimate_step(job, gpu, layout, replace(usual_overlaps(job, gpu, layout), **overlaps or {}))
 
 
-def test_the_quoted_errors_cover_the_published_runs():
+@pytest.mark.parametrize(("has_experts", "quoted", "target"), [(False, DENSE, 0.04), (True, WITH_EXPERTS, 0.15)])
+def test_the_quoted_errors_cover_the_published_runs(has_experts, quoted, target):
     """Fails when the model has changed and benchmarks/fit_time_model.py has not been run since."""
+    cases = [
+        case for case in (*published.published_runs(), *newer_runs()) if bool(case.job.model.experts) == has_experts
+    ]
     misses = [
         abs(estimate_step(*case.arguments).tokens_per_s_per_gpu / float(case.row["tokens_per_s_per_gpu"]) - 1)
-        for case in published.published_runs()
+        for case in cases
+        if case.years == 0  # the product plans for NeMo 2
     ]
     deciles = quantiles(misses, n=10)
-    assert deciles[4] <= MEDIAN_ERROR <= 0.06
-    assert deciles[8] <= P90_ERROR <= 0.15
+    assert len(cases) == quoted.runs
+    assert deciles[4] <= quoted.median_error <= target
+    assert deciles[8] <= quoted.p90_error
+    assert DENSE.p90_error <= 0.12
 
 
 def test_flops_agree_with_the_pages_that_count_causal_attention():

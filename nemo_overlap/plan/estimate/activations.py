@@ -1,6 +1,13 @@
 """What the forward pass keeps for the backward pass, in bytes on one rank."""
 
-from nemo_overlap.plan.estimate.stages import Stage, embedding_parameters, recomputed_layers, value_bytes
+from nemo_overlap.plan.estimate.stages import (
+    Stage,
+    embedding_parameters,
+    is_adapted,
+    recomputed_layers,
+    recomputes,
+    value_bytes,
+)
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
@@ -25,37 +32,79 @@ def attention_scores(job: Job, layout: Layout) -> float:
 
 
 def layer_bytes(job: Job, layout: Layout, context: ContextParallelPlan | None = None) -> float:
-    """Returns the bytes that one micro-batch keeps in one layer that is neither recomputed nor offloaded."""
+    """Returns the bytes that one micro-batch keeps in one layer that is neither recomputed in full nor offloaded."""
+    kept = 2 * hidden_state_bytes(job, layout)  # the inputs of the two norms
+    kept += _norm_output_bytes(job, layout) + _attention_bytes(job, layout, context) + _dropout_mask_bytes(job, layout)
+    if not _recomputes_mlp(job, layout):
+        kept += _mlp_block_bytes(job, layout)
+    if recomputes(job, layout, "core_attn"):
+        return kept
+    return kept + attention_scores(job, layout) * (2 * value_bytes(job) + 1)  # softmax, dropout and its mask
+
+
+def _input_bytes(job: Job, linear: str) -> int:
+    """Sizes an element of a linear layer's input, as it is kept for a weight's gradient. A frozen one keeps none."""
+    if job.adapters:
+        return value_bytes(job) if is_adapted(job, linear) else 0
+    return 1 if job.fp8 else value_bytes(job)
+
+
+def _norm_output_bytes(job: Job, layout: Layout) -> float:
     model, value = job.model, value_bytes(job)
-    matmul_input = 1 if job.fp8 else value
-    query, key_value = model.heads * model.head_dim, 2 * model.kv_heads * model.head_dim
-    # Widths that TP splits. Attention keeps its output, which is the projection's input too unless that is cast.
-    split = (2 * query + key_value) * value
-    if job.fp8:
-        split += query
-    if job.config.qk_layernorm:  # the inputs of the two norms
-        split += (query + key_value // 2) * value
+    # Megatron recomputes only a norm that is a module of its own, and not a part of the next linear layer.
+    dropped = recomputes(job, layout, "layernorm")
+    before_attention = 0 if model.kv_rank and dropped else _input_bytes(job, model.attention_linears[0].name)
+    if model.kv_rank and job.fp8:  # each of two linear layers casts its own
+        before_attention *= 2
+    if model.experts:  # the router never reads its input in FP8
+        before_mlp = 0 if dropped else value
+    else:
+        before_mlp = 0 if _recomputes_mlp(job, layout) else _input_bytes(job, "linear_fc1")
+    # Beside this rank's tokens, an adapter keeps those of all TP ranks.
+    gathered = 1 + layout.tp if job.adapters and layout.sequence_parallel else 1
+    kept = before_attention * gathered + before_mlp * (1 if model.experts else gathered)
+    return hidden_state_bytes(job, layout) * kept / value
+
+
+def _attention_bytes(job: Job, layout: Layout, context: ContextParallelPlan | None) -> float:
+    model, value = job.model, value_bytes(job)
+    # Attention keeps its output, which is the projection's input too unless that is cast.
+    split = model.output_width * (value + (job.fp8 and not job.adapters))
+    if not (model.kv_rank and recomputes(job, layout, "mla_up_proj")):
+        split += (model.query_width + model.key_value_width) * value
+    if model.kv_rank:  # the compressed states, before and after their norms
+        split += (model.q_rank + model.kv_rank) * (value + _input_bytes(job, "linear_kv_up_proj"))
+    elif job.config.qk_layernorm:  # the inputs of the two norms
+        split += (model.query_width + model.key_value_width // 2) * value
     if layout.cp > 1:
         context = context or ContextParallelPlan(layout.cp)
         if context.ulysses > 1:  # the output in its other order
-            split += query * value
+            split += model.output_width * value
         if context.ring > 1:  # the ring's own copy of keys and values
-            split += key_value * value
-    mlp = model.ffn * ((1 + model.gated_mlp) * value + matmul_input)
+            split += model.key_value_width * value
+    return layout.tokens_per_micro_batch(job) * split / layout.tp
+
+
+def _recomputes_mlp(job: Job, layout: Layout) -> bool:
+    return recomputes(job, layout, "moe" if job.model.experts else "mlp")
+
+
+def _mlp_block_bytes(job: Job, layout: Layout) -> float:
+    """Returns what the MLP keeps, or the experts with the tokens that were sent to them."""
+    model, value = job.model, value_bytes(job)
+    first, rest = (1 + model.gated_mlp) * value, _input_bytes(job, "linear_fc2")  # for each column of the width
     if model.gated_mlp and job.config.bias_activation_fusion is False:  # both factors of the gate's product
-        mlp += 2 * model.ffn * value
-    # Widths that only sequence parallelism splits: the input and the output of two norms.
-    whole = 2 * (value + matmul_input)
-    if model.experts:
-        split += model.experts_per_token * (mlp + model.hidden * matmul_input * layout.etp)
-        whole += value - matmul_input  # the router never reads its input in FP8
-    else:
-        split += mlp
-    kept = layout.tokens_per_micro_batch(job) * split / layout.tp + hidden_state_bytes(job, layout) * whole / value
-    kept += _dropout_mask_bytes(job, layout)
-    if layout.recompute == "selective":
-        return kept
-    return kept + attention_scores(job, layout) * (2 * value + 1)  # softmax, dropout and its mask
+        rest += 2 * value
+    if not model.experts:
+        return layout.tokens_per_micro_batch(job) * model.ffn * (first + rest) / layout.tp
+    weighting = value if job.config.bias_activation_fusion is False else 0  # by the router's score, in its own kernel
+    expert = model.ffn * (first + (0 if recomputes(job, layout, "moe_act") else rest + weighting))
+    split = model.experts_per_token * (expert + model.hidden * _input_bytes(job, "linear_fc1") * layout.etp)
+    if not recomputes(job, layout, "shared_experts"):
+        split += model.shared_ffn * (first + rest)
+    if model.shared_ffn and job.config.moe_shared_expert_overlap and layout.tp > 1:  # it gathers its input itself
+        split += model.hidden * layout.tp * _input_bytes(job, "linear_fc1")
+    return layout.tokens_per_micro_batch(job) * split / layout.tp
 
 
 def _dropout_mask_bytes(job: Job, layout: Layout) -> float:
@@ -90,9 +139,22 @@ def mlp_gradient_bytes(job: Job, layout: Layout) -> float:
     return layout.tokens_per_micro_batch(job) * value_bytes(job) * (width / layout.tp + model.hidden)
 
 
-def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
-    """Returns the bytes of activations at the stage's peak. `layer` is what `layer_bytes` returns."""
-    hidden_state = hidden_state_bytes(job, layout)
+def _passing_bytes(job: Job, layout: Layout) -> float:
+    """Returns what one layer holds only while it runs."""
+    model, column = job.model, layout.tokens_per_micro_batch(job) * value_bytes(job) / layout.tp
+    passing = _mlp_block_bytes(job, layout) if _recomputes_mlp(job, layout) else 0
+    if model.experts:  # the routed tokens in each order, on their way back
+        return passing + 3 * column * model.experts_per_token * model.hidden * layout.etp
+    if is_adapted(job, "linear_fc1"):  # the adapter's output, scaled, and the frozen layer's
+        return passing + 2 * column * model.ffn * (1 + model.gated_mlp)
+    return passing
+
+
+def stage_bytes(job: Job, layout: Layout, stage: Stage, context: ContextParallelPlan | None, logits: float) -> float:
+    """Returns the bytes of activations at the stage's peak. `logits` are counted apart, and gone while a layer runs."""
+    hidden_state, layer = hidden_state_bytes(job, layout), layer_bytes(job, layout, context)
+    if stage.dense_layers:
+        layer += (layer_bytes(job.all_dense, layout, context) - layer) * stage.dense_layers / stage.layers
     recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)
     whole_layers = stage.layers - recomputed - offloaded
     remains = recomputed * hidden_state + offloaded * _left_by_offload_bytes(job, layout)
@@ -104,9 +166,10 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, layer: float) -> float:
     # The layer that is being fetched or rebuilt. The first layers are recomputed, so any other is freed before.
     if offloaded or (recomputed and not whole_layers):
         working += layer
+    working += max(0, _passing_bytes(job, layout) - logits)
     if layout.interleaved:
         working += _IN_TRANSIT * hidden_state
-    if stage.rank == 0:
+    if stage.rank == 0 and not job.adapters:
         working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
     in_flight = chunks_in_flight(job, max(1, layout.micro_batches(job)), layout.pp, layout.vp, stage.rank)
     return chunk * in_flight + working

@@ -1,7 +1,7 @@
 """The size of a data-parallel bucket."""
 
 from nemo_overlap.plan.estimate.links import NETWORK_EFFICIENCY, group
-from nemo_overlap.plan.estimate.stages import distinct_stages, gradient_bytes
+from nemo_overlap.plan.estimate.stages import gradient_bytes, stage_at
 from nemo_overlap.plan.records.hardware import CPU, Gpu
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
@@ -23,7 +23,7 @@ def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
     element_s = ring.gather_s(gradient_bytes(job), calls=0)
     bandwidth_bound = 1 << int(TRANSFER_OVER_LATENCY * latency_s / element_s).bit_length()
     # Megatron cuts only the first chunk of the first stage into buckets.
-    first = distinct_stages(job, layout)[0]
+    first = stage_at(job, layout, 0)
     bucketed = (first.dense + first.experts) / layout.vp + first.embeddings
     largest = 1 << max(0, int(bucketed / FEWEST_BUCKETS).bit_length() - 1)
     return min(bandwidth_bound, largest, LARGEST)

@@ -27,7 +27,7 @@ def data_parallel_s(
         return 0, 0
     ring = group(job, gpu, layout.replicas, layout.tp)
     expert_ring = group(job, gpu, expert_replicas(layout), layout.etp * layout.ep)
-    embedding, vp = embedding_parameters(job, layout), layout.vp
+    embedding, vp = min(first.embeddings, embedding_parameters(job, layout)), layout.vp
     bucket = overlaps.bucket_size or choose_bucket_size(job, gpu, layout)
 
     def transfer_s(layer_bytes: float, embedding_bytes: float, overlapped: bool) -> tuple[float, float]:

@@ -1,14 +1,16 @@
 """The arithmetic that a model needs, whatever its layout."""
 
 from nemo_overlap.plan.records.hardware import Gpu
-from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.model import Model
 
 
 def model_flops_per_token(model: Model, seq_length: int) -> float:
     """Returns the numerator of MFU: a token's FLOPs forward and backward, with causal attention and no recompute."""
-    weights = model.attention_parameters + model.mlp_parameters * max(model.experts_per_token, 1)
-    scores = seq_length * model.heads * model.head_dim  # two products, each over half of the sequence
-    return 6.0 * (model.layers * (weights + scores) + model.vocab * model.hidden)
+    scores = model.mean_keys(seq_length) * (model.query_width + model.output_width)  # two products
+    layers, outputs = model.layers + model.prediction_layers, 1 + model.prediction_layers
+    weights = model.layer_parameters(model.experts_per_token) + outputs * model.vocab * model.hidden
+    return 6.0 * (weights + layers * scores)
 
 
 def peak_tflops(job: Job, gpu: Gpu) -> float | None:

@@ -3,12 +3,17 @@
 from typing import NamedTuple
 
 from nemo_overlap.plan.estimate import kernels
+from nemo_overlap.plan.estimate.activations import hidden_state_bytes
 from nemo_overlap.plan.estimate.constants import Constants
+from nemo_overlap.plan.estimate.expert_time import ExpertTime, expert_time
 from nemo_overlap.plan.estimate.links import group, has_grace_cpu, left_exposed
+from nemo_overlap.plan.estimate.stages import recomputes
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.hardware import Gpu
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
+
+_FORWARD_SHARE = 0.4  # of the kernels that are bound by memory
 
 
 class Traffic(NamedTuple):
@@ -44,26 +49,56 @@ def layer_time(
     constants: Constants,
     context: ContextParallelPlan | None = None,
 ) -> LayerTime:
+    """Times the mean layer, where some have experts and others do not."""
     context = context or ContextParallelPlan(layout.cp)
+    usual = _time_of_one_kind(job, gpu, layout, tp_overlap, constants, context)
+    if not job.model.dense_layers:
+        return usual
+    dense = _time_of_one_kind(job.all_dense, gpu, layout, tp_overlap, constants, context)
+    share = job.model.dense_layers / job.model.layers
+
+    def mean(of_usual: float, of_dense: float) -> float:
+        return of_usual + share * (of_dense - of_usual)
+
+    return usual._replace(
+        compute=mean(usual.compute, dense.compute),
+        forward_compute=mean(usual.forward_compute, dense.forward_compute),
+        launch=mean(usual.launch, dense.launch),
+        traffic={name: Traffic(*map(mean, kind, dense.traffic[name])) for name, kind in usual.traffic.items()},
+        forward=mean(usual.forward, dense.forward),
+        whole=mean(usual.whole, dense.whole),
+    )
+
+
+def _time_of_one_kind(
+    job: Job, gpu: Gpu, layout: Layout, tp_overlap: bool, constants: Constants, context: ContextParallelPlan
+) -> LayerTime:
     rates = kernels.sustained_rates(job, gpu, constants)
-    linears = kernels.linears_s(job, layout, rates)
+    linears, experts = kernels.linears_s(job, layout, rates), expert_time(job, gpu, layout, rates, constants)
+    linears = linears._replace(experts=linears.experts * experts.load)
     attention = kernels.attention_s(job, layout, rates, context.ring)
     count = kernels.kernel_count(job, layout, context)
-    rest = kernels.elementwise_s(job, layout, rates) + count * kernels.KERNEL_S
+    rest = kernels.elementwise_s(job, layout, rates) + experts.activation + experts.sorting
+    rest += (count + experts.kernels) * kernels.KERNEL_S
     if context.ulysses > 1:
         rest += kernels.reordering_s(job, layout, rates)
-    forward = sum(linears) + attention[0] + 0.4 * rest
-    compute = 3 * sum(linears) + sum(attention) + rest
+    if job.adapters:
+        rest += kernels.adapters_s(job, layout, rates)
+    forward = linears.total + attention[0] + _FORWARD_SHARE * rest
+    products = 2 if job.adapters else 3  # a frozen weight has no gradient
+    compute = products * linears.total + sum(attention) + rest
     if layout.recompute == "selective":
-        compute += attention[0]
+        compute += _recomputed_modules_s(job, layout, rates, linears, attention[0], experts)
     traffic = {
         "tp": _tensor_traffic(job, gpu, layout, linears, tp_overlap, constants),
         "cp": _context_traffic(job, gpu, layout, context, attention, constants.drag),
-        "ep": _expert_traffic(job, gpu, layout),
+        "ep": _expert_traffic(job, layout, experts.exchange, compute, constants),
     }
     busy = compute + sum(kind.exposed for kind in traffic.values())
     launch_s = constants.grace_launch_s if has_grace_cpu(gpu) else constants.launch_s
-    host = 0 if layout.cuda_graphs else count * launch_s
+    # Without a capacity the experts' shapes change from step to step, so no graph holds their kernels.
+    graphs_experts = layout.cuda_graphs and job.config.moe_pad_expert_input_to_capacity
+    host = launch_s * ((0 if layout.cuda_graphs else count) + (0 if graphs_experts else experts.host))
     # A soft maximum: runs of short kernels starve the GPU before the layer as a whole is bound by the host.
     whole = (busy**4 + host**4) ** (1 / 4)
     launch = max(0.0, whole - busy)
@@ -72,8 +107,27 @@ def layer_time(
     return LayerTime(compute, forward, launch, traffic, forward_whole, busy + launch, *output)
 
 
+def _recomputed_modules_s(
+    job: Job, layout: Layout, rates: kernels.Rates, linears: kernels.Linears, attention_s: float, experts: ExpertTime
+) -> float:
+    model, mlp = job.model, sum(linears.mlp)
+    own_norms = bool(model.experts) + bool(model.kv_rank)
+    forward_s = {
+        "core_attn": attention_s,
+        "layernorm": own_norms * 2 * hidden_state_bytes(job, layout) / rates.memory,
+        "mla_up_proj": linears.attention[0] if model.kv_rank else 0,
+    }
+    if not model.experts:
+        forward_s["mlp"] = mlp
+    elif recomputes(job, layout, "moe"):
+        forward_s["moe"] = mlp + linears.experts + _FORWARD_SHARE * (experts.activation + experts.sorting)
+    else:
+        forward_s |= {"shared_experts": mlp, "moe_act": _FORWARD_SHARE * experts.activation}
+    return sum(seconds for module, seconds in forward_s.items() if recomputes(job, layout, module))
+
+
 def _tensor_traffic(
-    job: Job, gpu: Gpu, layout: Layout, linears: tuple[float, ...], overlap: bool, constants: Constants
+    job: Job, gpu: Gpu, layout: Layout, linears: kernels.Linears, overlap: bool, constants: Constants
 ) -> Traffic:
     if layout.tp == 1:
         return Traffic()
@@ -81,7 +135,7 @@ def _tensor_traffic(
     elements = layout.tokens_per_micro_batch(job) * job.model.hidden
     scatter = ring.gather_s(2 * elements)
     gather = ring.gather_s(elements) if job.fp8 and layout.sequence_parallel else scatter
-    blocks = [linears[:2]] if job.model.experts else [linears[:2], linears[2:]]
+    blocks = [block for block in (linears.attention, linears.mlp) if any(block)]
     backward_total = backward = forward = 0.0
     for column, row in blocks:
         if not layout.sequence_parallel:  # an all-reduce each way; the second runs beside the weight gradient
@@ -108,13 +162,14 @@ def _context_traffic(
     if layout.cp == 1:
         return Traffic()
     model = job.model
-    head_bytes = 2 * layout.tokens_per_micro_batch(job) * model.head_dim / layout.tp
-    exchange = group(job, gpu, context.ulysses, layout.tp).all_to_all_s(2 * (model.heads + model.kv_heads) * head_bytes)
+    column_bytes = 2 * layout.tokens_per_micro_batch(job) / layout.tp
+    traded = (model.query_width + model.key_value_width + model.output_width) * column_bytes
+    exchange = group(job, gpu, context.ulysses, layout.tp).all_to_all_s(traded)
     if context.ring == 1:
         return _blocking(exchange)
 
     # After the all-to-all a block has more tokens and fewer heads, and so the same bytes.
-    block, stride = 2 * model.kv_heads * head_bytes, layout.tp * context.ulysses
+    block, stride = model.key_value_width * column_bytes, layout.tp * context.ulysses
     far = group(job, gpu, context.ring, stride).send_s(block)
     near = group(job, gpu, context.window, stride).send_s(block)
     width, windows = context.window, context.ring // context.window  # a plain ring has windows of one
@@ -135,17 +190,13 @@ def _context_traffic(
     return Traffic(total, 2 * exchange + forward + backward + home, exchange + sends, exchange + forward)
 
 
-def _expert_traffic(job: Job, gpu: Gpu, layout: Layout) -> Traffic:
-    """Returns the time that tokens take to their experts and back.
-
-    With ETP they are gathered and scattered too. NeMo hides none of it.
-    """
-    model = job.model
-    if not model.experts:
-        return Traffic()
-    routed = 2 * layout.tokens_per_micro_batch(job) / layout.tp * model.experts_per_token * model.hidden
-    exchange = group(job, gpu, layout.ep, layout.etp).all_to_all_s(routed)
-    return _blocking(2 * (exchange + group(job, gpu, layout.etp, 1).gather_s(routed * layout.etp)))
+def _expert_traffic(job: Job, layout: Layout, exchange_s: float, compute_s: float, constants: Constants) -> Traffic:
+    """Returns the time that tokens take to their experts and back. NeMo hides none of it."""
+    forward = exchange_s / 2
+    total = exchange_s + (forward if recomputes(job, layout, "moe") else 0)
+    if not job.config.overlap_moe_expert_parallel_comm:
+        return Traffic(total, total, forward, forward)
+    return Traffic(total, left_exposed(total, compute_s, constants.tp_drag), forward, forward)
 
 
 def _blocking(each_way_s: float) -> Traffic:

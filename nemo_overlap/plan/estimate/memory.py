@@ -14,6 +14,7 @@ from nemo_overlap.plan.estimate.stages import (
     gradient_bytes,
     layer_parameters,
     stage_at,
+    trained_part,
     value_bytes,
 )
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
@@ -24,10 +25,11 @@ from nemo_overlap.plan.records.layout import Layout
 
 GIB = 2**30
 HOST_GIB = 200  # assumed free for each GPU's offloaded activations
+_NARROW_BYTES = {"torch.bfloat16": 2, "torch.float16": 2, "torch.uint8": 1}
 
 
 def can_estimate(job: Job, gpu: Gpu) -> bool:
-    return job.model.is_standard_transformer and not job.adapters and gpu is not CPU
+    return job.is_modelled and gpu is not CPU
 
 
 def fits(memory: Memory, gpu: Gpu) -> bool:
@@ -54,9 +56,9 @@ def room_for_layers(
     job: Job, gpu: Gpu, layout: Layout, pp: int, stage_layers: float, context: ContextParallelPlan | None
 ) -> float:
     """Gives a cheap upper bound on the layers' worth of activations that fit on one of `pp` stages, without FSDP."""
-    if not gpu.memory_gib:
-        return inf
     model = job.model
+    if not gpu.memory_gib or model.dense_layers or job.adapters or _narrow_moments(job):  # these hold less
+        return inf
     held = sum(layer_parameters(job, layout)) * (gathered_weight_bytes(job) + gradient_bytes(job))
     moments = 8 * (model.attention_parameters + model.mlp_parameters * max(model.experts, 1)) * pp / job.gpus
     usable_gib = (gpu.memory_gib - spare_gib(job, gpu) - CONTEXT_GIB) / (1 + FRAGMENTATION)
@@ -74,31 +76,51 @@ def estimate_stage_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps
 
 
 def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: list[Stage]) -> Memory:
-    layer = layer_bytes(job, layout, overlaps.context)
     userbuffers = userbuffer_bytes(job, layout) if overlaps.tp else 0
     logits = _logit_bytes(job, layout, overlaps)
     if layout.fsdp:  # they are freed before the first layer needs room for its gradients, which is counted too
         layer_gradients = sum(layer_parameters(job, layout)) * gradient_bytes(job) + mlp_gradient_bytes(job, layout)
         logits = max(0, logits - layer_gradients)
-    peaks = [
-        (
-            *_state_bytes(job, gpu, layout, stage),
-            stage_bytes(job, layout, stage, layer),
-            logits if stage.last else 0,
-            userbuffers,
-        )
-        for stage in stages
-    ]
-    return Memory(*[part / GIB for part in max(peaks, key=sum)])
+
+    def parts(stage: Stage) -> tuple[float, ...]:
+        weights, gradients, optimizer = _state_bytes(job, gpu, layout, stage)
+        own_logits = logits if stage.last else 0
+        activations = stage_bytes(job, layout, stage, overlaps.context, own_logits)
+        # Between two steps, a save makes fp32 copies of the moments that are kept in fewer bits.
+        copies = 4 * len(_narrow_moments(job)) * _optimized(job, layout, stage) if job.writes_checkpoints else 0
+        if copies > activations + own_logits:
+            return weights, gradients, optimizer + copies, 0, 0, userbuffers
+        return weights, gradients, optimizer, activations, own_logits, userbuffers
+
+    return Memory(*[part / GIB for part in max(map(parts, stages), key=sum)])
+
+
+def _narrow_moments(job: Job) -> list[int]:
+    """Lists the bytes of each of Adam's two moments that is not in fp32."""
+    dtypes = (job.config.exp_avg_dtype, job.config.exp_avg_sq_dtype)
+    return [_NARROW_BYTES[dtype] for dtype in dtypes if dtype in _NARROW_BYTES]
+
+
+def _shard(layout: Layout, stage: Stage) -> float:
+    return (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
+
+
+def _optimized(job: Job, layout: Layout, stage: Stage) -> float:
+    """Counts the parameters for which this rank holds the optimizer's state."""
+    trained = trained_part(job, layout, stage)
+    if job.distributed_optimizer:
+        return _shard(layout, trained) * job.optimizer_instances
+    return trained.dense + trained.experts + trained.embeddings
 
 
 def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[float, float, float]:
     """Returns the bytes of weights, gradients and optimizer state."""
     value, gradient, gathered = value_bytes(job), gradient_bytes(job), gathered_weight_bytes(job)
     linear, layer = stage.dense + stage.experts, sum(layer_parameters(job, layout))
-    shard = (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
+    trained = trained_part(job, layout, stage)
     copies = _fp8_copy_bytes(job, gpu)
     if layout.fsdp:
+        shard = _shard(layout, stage)
         # Three layers are whole at a time, and so are the embeddings, which are outside any FSDP unit. FSDP frees
         # no copy that Transformer Engine has quantised from a 16-bit weight.
         cached = linear if layout.keep_fp8_transpose_cache or gathered == value else layer
@@ -107,14 +129,17 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     weights = linear * (gathered + copies) + stage.embeddings * value
     # Autograd is handed a stand-in gradient for each shape of weight, beside the buffer that holds the real ones.
     stand_ins = layer - layer_parameters(job, layout)[1] * (1 - layout.ep / max(job.model.experts, 1))
+    if stage.dense_layers:
+        stand_ins += job.all_dense.model.mlp_parameters / layout.tp
     if stage.last:
         stand_ins += embedding_parameters(job, layout)
-    gradients = (linear + stage.embeddings) * gradient + stand_ins * value
+    gradients = (trained.dense + trained.experts + trained.embeddings) * gradient
+    gradients += 0 if job.adapters else stand_ins * value
     precision_aware = job.config.use_precision_aware_optimizer is not False
     remainders = precision_aware and job.precision == "bf16" and job.distributed_optimizer
     master = 0 if job.precision == "fp32" else 2 if remainders else 4
-    optimized = shard * job.optimizer_instances if job.distributed_optimizer else linear + stage.embeddings
-    return weights, gradients, optimized * (8 + master)
+    moments = 8 - sum(4 - size for size in _narrow_moments(job))
+    return weights, gradients, _optimized(job, layout, stage) * (moments + master)
 
 
 def _fp8_copy_bytes(job: Job, gpu: Gpu) -> float:
@@ -147,7 +172,7 @@ def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
     # A deferred input keeps its autograd graph, and with it the chunk's input and that one's gradient.
     held = deferred * (logits * value_bytes(job) + 3 * hidden_state)
     running = logits * value_bytes(job) + hidden_state if deferred < max(1, micro_batches) else 0
-    return held + running + copy
+    return held + (running + copy) * (1 + job.model.prediction_layers)
 
 
 def userbuffer_bytes(job: Job, layout: Layout) -> float:

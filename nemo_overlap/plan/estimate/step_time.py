@@ -17,6 +17,7 @@ from nemo_overlap.plan.estimate.stages import (
     expert_replicas,
     gradient_bytes,
     recomputed_layers,
+    trained_part,
     value_bytes,
 )
 from nemo_overlap.plan.records.estimate import StepTime
@@ -33,7 +34,7 @@ def estimate_step(
     job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, constants: Constants = FITTED
 ) -> StepTime | None:
     """Estimates a step. Gives None without a quoted peak for the precision, or for a model that is not standard."""
-    if not (peak_tflops(job, gpu) and gpu.memory_gb_per_s and job.model.is_standard_transformer):
+    if not (peak_tflops(job, gpu) and gpu.memory_gb_per_s and job.is_modelled):
         return None
     layer = layer_time(job, gpu, layout, overlaps.tp, constants, overlaps.context)
     return step_from_layer(job, gpu, layout, overlaps, layer, constants)
@@ -77,7 +78,7 @@ def step_from_layer(
     if slowest.last:
         bubble = _bubble_left(bubble, min(overlaps.deferred_micro_batches, count), layer)
 
-    first = stages[0]
+    first = trained_part(job, layout, stages[0])
     forward = first.layers * layer.forward + output_s(first) / 3
     passes = forward, layers_s(first) + output_s(first) - forward
     total["pp"], exposed["pp"] = _pipeline_s(job, gpu, layout, overlaps.p2p, passes, constants.drag)
@@ -92,7 +93,7 @@ def step_from_layer(
     launch = (layers + again / 2) * layer.launch
     optimizer = _optimizer_bytes(job, layout, first) / memory_rate + STEP_OVERHEAD_S
     alone = compute + bubble + sum(exposed.values()) + launch + offload + optimizer
-    stragglers = alone * _straggling(job, constants)
+    stragglers = alone * _straggling(job, constants) * (constants.fsdp_straggling if layout.fsdp else 1)
     step = alone + stragglers
     tokens = job.global_batch_size * job.seq_length / (step * layout.gpus)
     peak = peak_tflops(job, gpu) or gpu.bf16_tflops or 1

@@ -63,11 +63,20 @@ class StepTime:
 
 
 @dataclass(frozen=True)
+class Accuracy:
+    """The step time's error on published runs of models like the job's, each of them left out of the fit."""
+
+    model_class: str
+    median_error: float
+    p90_error: float
+    unmeasured: tuple[str, ...]  # the ways in which the job is far from all those runs
+
+
+@dataclass(frozen=True)
 class Estimate:
     memory: Memory | None = None  # None for a job that cannot run, or that the models do not describe
     step: StepTime | None = None  # also None for a GPU without a quoted rate
-    median_error: float = 0.0  # of the step time, on published runs
-    p90_error: float = 0.0
+    accuracy: Accuracy | None = None
     spare_memory_gib: float = 0  # the margin that the plan is to keep, beyond the head room
 
     def to_dict(self) -> dict[str, Any]:
@@ -87,7 +96,7 @@ class Estimate:
                 "step_parts_s": step.parts,
                 "communication_s": step.total_s,
                 "exposed_communication_s": step.exposed_s,
-                "median_error": self.median_error,
-                "p90_error": self.p90_error,
             }
+        if step and self.accuracy:
+            stored |= asdict(self.accuracy) | {"unmeasured": list(self.accuracy.unmeasured)}
         return stored

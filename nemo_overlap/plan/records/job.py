@@ -1,10 +1,12 @@
 """What is to be trained: everything that is fixed at submission, whichever GPU the job lands on."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import get_args
 
 from nemo_overlap.plan.parsing.values import boolean, choice, count, non_negative, positive
 from nemo_overlap.plan.records.hardware import Precision, gpu_key
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.setting import REQUIRED, Setting, Target, declares_settings, setting
@@ -12,40 +14,6 @@ from nemo_overlap.plan.records.setting import REQUIRED, Setting, Target, declare
 MAX_GPUS = 1024**2
 SIZE = count(1, MAX_GPUS)
 FULL_PRECISION: Precision = "fp32"  # of a plain rehearsal, or of another recipe; no key names it
-
-
-@dataclass(frozen=True)
-class Model:
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    ffn: int  # of one expert, where there are experts
-    vocab: int  # with padding
-    gated_mlp: bool = False
-    experts: int = 0
-    experts_per_token: int = 0
-    tied_embeddings: bool = False
-    head_dim: int = 128
-    # The embedding and the loss may each take a layer's place in the pipeline (126 + 2 layers over 8 stages).
-    ends_count_as_layers: bool = False
-    # False where these numbers do not describe the work (adapters, latent attention, Mamba): then nothing is estimated.
-    is_standard_transformer: bool = True
-
-    @property
-    def attention_parameters(self) -> int:
-        """Counts those of one layer."""
-        return 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
-
-    @property
-    def mlp_parameters(self) -> int:
-        """Counts those of one layer's MLP, or of one expert."""
-        return (3 if self.gated_mlp else 2) * self.hidden * self.ffn
-
-    @property
-    def parameters(self) -> int:
-        layer = self.attention_parameters + self.mlp_parameters * max(self.experts, 1)
-        return self.layers * layer + (1 if self.tied_embeddings else 2) * self.vocab * self.hidden
 
 
 @dataclass(frozen=True)
@@ -138,6 +106,8 @@ class Job:
     # From the framework's configs, and the executor.
     model_seq_length: int | None = None  # None: the same as the data's
     adapters: bool = False  # LoRA and its kin: most weights are frozen
+    adapter_rank: int = 0  # of plain LoRA, the one kind that is estimated
+    adapted_linears: list[str] | None = None  # its targets, by their names in Megatron
     ragged_batches: bool = False  # the data pads each batch to its own length
     te_layers: bool = True  # False with Megatron's local layer spec
     megatron_ddp: bool = True  # False with PyTorch's, which has none of the overlap settings
@@ -165,6 +135,11 @@ class Job:
         return self.rehearsal and not self.emulated
 
     @property
+    def is_modelled(self) -> bool:
+        """Whether the planner's formulas describe this job."""
+        return self.model.is_standard_transformer and (not self.adapters or self.adapter_rank > 0)
+
+    @property
     def writes_checkpoints(self) -> bool:
         return self.saves or bool(self.config.enable_checkpointing)
 
@@ -176,6 +151,11 @@ class Job:
     def optimizer_instances(self) -> int:
         """How many groups of replicas each hold the whole of the optimizer's state."""
         return self.config.num_distributed_optimizer_instances or 1
+
+    @cached_property
+    def all_dense(self) -> "Job":
+        """The job whose layers are all like this one's dense layers, which is how those are estimated."""
+        return replace(self, model=self.model.all_dense())
 
     def configured_with(self, values: Pins) -> "Job":
         """Returns the job as it will be once these settings are written to its configs."""

@@ -41,11 +41,14 @@ class ObservedConfig(RecipeSettings):
     reuse_grad_buf_for_mxfp8_param_ag: bool | None = None
     use_distributed_optimizer: bool | None = None
     num_distributed_optimizer_instances: int | None = None
+    exp_avg_dtype: str | None = None
+    exp_avg_sq_dtype: str | None = None
     clip_grad: float | None = None
     variable_seq_lengths: bool | None = None
     rampup_batch_size: list[int] | None = None
     multi_latent_attention: bool | None = None
     qk_layernorm: bool | None = None
+    add_bias_linear: bool | None = None
     bias_activation_fusion: bool | None = None
     attention_backend: str | None = None
     attention_dropout: float | None = None
@@ -63,6 +66,7 @@ class ObservedConfig(RecipeSettings):
     moe_shared_expert_intermediate_size: int | None = None
     moe_token_dispatcher_type: str | None = None
     moe_pad_expert_input_to_capacity: bool | None = None
+    moe_router_force_load_balancing: bool | None = None
     moe_aux_loss_coeff: Any = None
     moe_grouped_gemm: bool | None = None
     recompute_method: str | None = None

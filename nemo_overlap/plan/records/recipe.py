@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_overlap.plan.records.hardware import Precision
-from nemo_overlap.plan.records.job import Model, Variant
+from nemo_overlap.plan.records.job import Variant
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.pins import Pins
 
 RECOMMENDED = "NeMo v2.5.0rc0, scripts/performance/recommended_model_configs"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from nemo_overlap.plan.estimate.margin import with_asked_margin_only
 from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plan.records.hardware import Hardware
-from nemo_overlap.plan.records.job import Job, Model
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_estimate import in_short
 from nemo_overlap.plan.search.ranking import has_layout
