@@ -36,8 +36,10 @@ test-install:
 test-image: .cache/image/installed  # trains on the NeMo, NeMo-Run and Megatron of NVIDIA's image; needs Slurm
 	$(BIN)/pytest tests/image
 
-sweep: .venv/installed  # preflights every published variant, every default and 500 drawn jobs; too long for CI
+sweep: .venv/installed  # preflights every variant and default, NeMo's own recipes and 500 drawn jobs; too long for CI
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.shapes
+	$(BIN)/python -m benchmarks.stock_recipes
 	$(BIN)/python -m benchmarks.agreement
 
 bench: .venv/installed  # the overlap benchmark needs root, for a network namespace

@@ -120,7 +120,10 @@ def _stock(model: str, keys: dict[str, Any]) -> Any:
 
 
 def judge(job: Drawn, worker: LenientWorker) -> Judged:
-    recipe = build(job)
+    return judge_recipe(build(job), worker)
+
+
+def judge_recipe(recipe: Any, worker: LenientWorker) -> Judged:
     refusals = [finding for finding in check(recipe, GPU).findings if finding.level == "error"]
     if any(finding.code not in CRASHES for finding in refusals):
         return Judged("refused, and not let through", refusals)

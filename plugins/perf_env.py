@@ -152,7 +152,7 @@ class PerfEnvPlugin(run.Plugin):
             job = replace(job, launcher="torchrun")
         request = own.with_environment_of(base).with_pins(base.pins)
         reading = reading._replace(job=job, request=request, findings=findings)
-        return reading, plan_for(reading)
+        return reading, plan_for(task, reading)
 
     def _install(
         self, executor: Any, tasks: tuple[Task, ...], escaped: tuple[str, ...], script_env: list[str]

@@ -1,7 +1,8 @@
 """The recipe factories. Importing them is cheap: NeMo loads when one is called."""
 
-from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.recipe import HF_RECIPE, Recipe
 from nemo_overlap.recipes.gpt3 import gpt3_5b_perf, gpt3_20b_perf, gpt3_175b_perf
+from nemo_overlap.recipes.huggingface import hf_model_perf
 from nemo_overlap.recipes.llama import (
     llama3_8b_perf,
     llama3_70b_perf,
@@ -21,6 +22,7 @@ __all__ = [
     "gpt3_5b_perf",
     "gpt3_20b_perf",
     "gpt3_175b_perf",
+    "hf_model_perf",
     "llama3_8b_perf",
     "llama3_70b_perf",
     "llama31_8b_perf",
@@ -34,5 +36,5 @@ __all__ = [
     "nemotron4_340b_perf",
 ]
 
-RECIPES: dict[str, Recipe] = {name: globals()[name].recipe for name in __all__}
-"""The data behind each factory, by its name."""
+RECIPES: dict[str, Recipe] = {name: globals()[name].recipe for name in __all__ if name != HF_RECIPE}
+"""The data behind each factory of one model, by its name."""

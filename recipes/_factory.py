@@ -23,14 +23,33 @@ _ARGUMENTS = "".join(f"    {line}\n" for record in TOPICS.values() for line in k
 
 def factory(recipe: Recipe) -> Callable[..., Any]:
     def make(**keys: Any) -> Any:
-        pins = user_pins(keys)  # before the slow import, so that a typo is reported at once
-        from nemo_overlap.graph.on_node import build_for_this_process
+        return _build(recipe, keys)
 
-        return build_for_this_process(recipe, pins)
+    vars(make).update(recipe=recipe)
+    return _named(make, recipe.name, recipe.nemo_config, _SIGNATURE, _ARGUMENTS)
 
-    summary = f"Makes a `run.Partial` of `llm.pretrain` for {recipe.nemo_config}, tuned on the compute node."
-    make.__name__ = make.__qualname__ = recipe.name
+
+def factory_of_any_model(name: str, recipe_for: Callable[[Any], Recipe]) -> Callable[..., Any]:
+    def make(model: Any = None, **keys: Any) -> Any:
+        return _build(recipe_for(model), keys)
+
+    first = Parameter("model", Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=str)
+    signature = Signature([first, *_SIGNATURE.parameters.values()])
+    line = "    model: A Hugging Face config.json, the folder that holds one, or a name on the hub.\n"
+    return _named(make, name, "a Hugging Face model", signature, line + _ARGUMENTS)
+
+
+def _build(recipe: Recipe, keys: dict[str, Any]) -> Any:
+    pins = user_pins(keys)  # before the slow import, so that a typo is reported at once
+    from nemo_overlap.graph.on_node import build_for_this_process
+
+    return build_for_this_process(recipe, pins)
+
+
+def _named(make: Callable[..., Any], name: str, model: str, signature: Signature, arguments: str) -> Callable[..., Any]:
+    make.__name__ = make.__qualname__ = name
     make.__module__ = __package__
-    make.__doc__ = f"{summary}\n\nArgs:\n{_ARGUMENTS}"
-    vars(make).update(__signature__=_SIGNATURE, recipe=recipe)
+    summary = f"Makes a `run.Partial` of `llm.pretrain` for {model}, tuned on the compute node."
+    make.__doc__ = f"{summary}\n\nArgs:\n{arguments}"
+    vars(make).update(__signature__=signature)
     return make

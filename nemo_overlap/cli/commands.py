@@ -14,6 +14,7 @@ from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.alternatives import with_alternatives
+from nemo_overlap.plan.better_plans import better_plan_findings
 from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.findings import JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
@@ -24,7 +25,7 @@ from nemo_overlap.plan.records.hardware import GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.pins import Pins, Why
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.recipe import HF_RECIPE, Recipe
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resolve import resolve, resolve_before_launch
@@ -32,8 +33,10 @@ from nemo_overlap.plan.rules.variables import MANAGED
 from nemo_overlap.plan.search.layout_keys import keys_to_get, layout_keys
 from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
+from nemo_overlap.recipes.huggingface import recipe_for_model
 
 _A_CANDIDATE = Why("A candidate of the search.", "estimated")
+_MODEL = "model"  # the argument of hf_model_perf, which no other recipe has
 _MOST_REFUSED = 100  # layouts that a search tries beyond those that it is to show
 
 
@@ -58,6 +61,7 @@ def explain(arguments: Namespace) -> int:
     job, request, probed = _read_job(arguments)
     plan = _plan(job, request, probed)
     plan = with_alternatives(plan, request, probed.gpu if probed else None)
+    plan = plan.with_findings(*better_plan_findings(plan, request))
     if arguments.json:
         _print_json(plan.to_dict())
     else:
@@ -83,7 +87,7 @@ def search_layouts(arguments: Namespace) -> int:
     candidates = (request.with_fallbacks(layout_keys(layout).because(_A_CANDIDATE)) for layout in layouts)
     resolved = (resolve(job, hardware, candidate, advise=False) for candidate in candidates)
     plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)
-    keys, typed = _read_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
+    keys, typed = _factory_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
     findings = tuple(left_out(keys, typed, request.env)) if plans else _plan(job, request, probed).findings
     launch = [launch_line(job, keys | keys_to_get(plan.layout, job, hardware, request), typed) for plan in plans]
 
@@ -112,7 +116,7 @@ def preflight(arguments: Namespace) -> int:
         if sys.stderr.isatty():
             print(f"Running {plan.title} on an emulated GPU ...", file=sys.stderr)
         with Worker(arguments.log) as worker:
-            result = worker.run(Named(job.recipe, _read_keys(arguments).by_name, request.env), stages)
+            result = worker.run(Named(job.recipe, _factory_keys(arguments).by_name, request.env), stages)
     else:
         result = Preflight(plan, plan.findings)
     if arguments.json:
@@ -144,7 +148,7 @@ def probe_node(arguments: Namespace) -> int:
 
 def index_data(arguments: Namespace) -> int:
     """Build the data indices of a job beforehand. Needs NeMo and the data, but no GPU."""
-    recipe, keys = _read_recipe(arguments.recipe), _read_keys(arguments)
+    recipe, keys = _read_recipe(arguments), _read_keys(arguments)
     if RunOptions.data_path not in keys or RunOptions.dir not in keys:
         raise JobError(error("bad-value", "Indices are for data_path, and go under dir. Give both, as the job will."))
     describe(recipe, keys)  # before the slow import, so that a mistake is reported at once
@@ -162,7 +166,7 @@ def exec_command(arguments: Namespace) -> int:
     if not arguments.command:
         raise JobError(error("bad-command", "Nothing to run. Put the command after `--`."))
     keys = _read_keys(arguments)
-    job, request = describe(_read_recipe(arguments.recipe), keys)
+    job, request = describe(_read_recipe(arguments), keys)
     try:
         boot(Task(job, replace(request, env=_read_env(arguments)), keys.by_name))
         replace_process(arguments.command)
@@ -178,11 +182,23 @@ def _plan(job: Job, request: Request, probed: Probe | None) -> Plan:
     return resolve_before_launch(job, request, os.environ)  # a job inherits the submitting shell's variables
 
 
-def _read_recipe(typed: str) -> Recipe:
-    name = word(typed).replace("-", "_")
+def _read_recipe(arguments: Namespace) -> Recipe:
+    name, model = word(arguments.recipe).replace("-", "_"), _read_model(arguments)
+    if name == HF_RECIPE:
+        return recipe_for_model(model)
     if name not in RECIPES:
-        raise JobError(error("unknown-recipe", f"{typed!r} is not a recipe. {suggest(name, RECIPES)}"))
+        hint = suggest(name, [*RECIPES, HF_RECIPE])
+        raise JobError(error("unknown-recipe", f"{arguments.recipe!r} is not a recipe. {hint}"))
+    if model is not None:
+        raise JobError(error("unknown-key", f"{name} is one model. For model={model}, use the recipe {HF_RECIPE}."))
     return RECIPES[name]
+
+
+def _read_model(arguments: Namespace) -> str | None:
+    models = list(dict.fromkeys(value for key, value in _pairs(arguments) if key_name(key) == _MODEL))
+    if len(models) > 1:
+        raise JobError(error("bad-value", f"model is given as {models[0]} and as {models[1]}. Keep one."))
+    return models[0] if models else None
 
 
 def _pairs(arguments: Namespace) -> list[tuple[str, str]]:
@@ -214,12 +230,18 @@ def _read_env(arguments: Namespace) -> dict[str, str]:
 
 
 def _read_keys(arguments: Namespace) -> Pins:
-    pairs = [(key, value) for key, value in _pairs(arguments) if key.upper() not in MANAGED]
+    pairs = [(key, value) for key, value in _pairs(arguments) if key.upper() not in MANAGED and key_name(key) != _MODEL]
     return user_pins([*pairs, (Job.gpu.name, getattr(arguments, "gpu", None))])
 
 
+def _factory_keys(arguments: Namespace) -> Pins:
+    """Reads all that the factory is to be called with."""
+    model = _read_model(arguments)
+    return Pins.named({_MODEL: model} if model else {}) | _read_keys(arguments)
+
+
 def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
-    recipe, keys = _read_recipe(arguments.recipe), _read_keys(arguments)
+    recipe, keys = _read_recipe(arguments), _read_keys(arguments)
     probed = None
     if getattr(arguments, "hardware", None) is not None:
         probed = Probe.from_dict(read_mapping(arguments.hardware, "a hardware file"))

@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_overlap import __version__
-from nemo_overlap.cli import commands, report, status
+from nemo_overlap.cli import commands, convert, report, status
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import KEYS, TOPICS, key_lines
 from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.recipe import HF_RECIPE
 from nemo_overlap.recipes import RECIPES
 
 
@@ -27,7 +28,7 @@ class _Completion(argparse.Action):
 
         completing, commands_by_name = _parser()
         # Only for completion: as real choices, these would refuse other spellings.
-        choices = {"recipe": list(RECIPES), "gpu": list(GPUS), "keys": [f"{key}=" for key in KEYS]}
+        choices = {"recipe": [*RECIPES, HF_RECIPE], "gpu": list(GPUS), "keys": [f"{key}=" for key in KEYS]}
         for command in commands_by_name.values():
             for action in command._actions:
                 action.choices = choices.get(action.dest, action.choices)
@@ -66,10 +67,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.set_defaults(run=run)
-        if name not in ("exec", "index"):
+        if name not in ("exec", "index", "import", "export"):
             command.add_argument("--json", action="store_true", help="print JSON, and nothing else")
         if takes_keys:
-            command.add_argument("recipe", help="a name from `nemo-overlap list`")
+            command.add_argument(
+                "recipe", help=f"a name from `nemo-overlap list`; {HF_RECIPE} takes model=PATH_OR_NAME"
+            )
             command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
         if name in ("explain", "search"):
             target = command.add_mutually_exclusive_group()
@@ -88,6 +91,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("probe", commands.probe_node, "--json > node.json")
     add("exec", commands.exec_command, "llama3_70b_perf num_nodes=8 -- torchrun --nnodes 8 train.py")
     add("index", commands.index_data, "llama3_70b_perf data_path=/data/web tokenizer=/models/llama3 dir=/runs")
+    convert.add_import_arguments(add("import", convert.import_model, "Qwen/Qwen3-8B /models/qwen3_8b"))
+    convert.add_export_arguments(add("export", convert.export_model, "/runs/qwen/checkpoints/step=900 /models/mine"))
     report.add_arguments(add("report", report.report, "/runs/llama3_70b_perf --html report.html"))
     status.add_arguments(add("status", status.status, "/runs/llama3_70b_perf"))
     return parser, dict(subparsers.choices)

@@ -16,7 +16,7 @@ from nemo_overlap.plan.records.estimate import Estimate, Memory
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.pins import Origin
 from nemo_overlap.plan.records.plan import Plan, brief
-from nemo_overlap.plan.records.recipe import Recipe
+from nemo_overlap.plan.records.recipe import HF_RECIPE, Recipe
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.preflighting.result import UNSEEN, Collectives, Preflight, RankTrace
 
@@ -87,7 +87,8 @@ def print_recipes(recipes: Iterable[Recipe]) -> None:
         for r in recipes
     ]
     print_table(_table(headers, rows))
-    console().print(f"\nKnown GPUs: {', '.join(GPUS)}")
+    console().print(f"\n{HF_RECIPE} model=PATH_OR_NAME is the recipe of any model from Hugging Face that NeMo builds.")
+    console().print(f"Known GPUs: {', '.join(GPUS)}")
 
 
 def print_probe(node: Probe) -> None:

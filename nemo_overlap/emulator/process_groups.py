@@ -36,7 +36,7 @@ def _new_group(
 ) -> Any:
     group = _real_new_group(ranks, timeout, _backend(), **others)
     if isinstance(group, dist.ProcessGroup):  # this rank is in it
-        claimed_backends[group.group_name] = str(backend or "nccl")
+        claimed_backends[group.group_name] = str(backend or _get_backend())
     return group
 
 

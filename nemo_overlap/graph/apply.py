@@ -40,7 +40,7 @@ def writing_as_plan() -> Any:
 
 def apply_plan(graph: Any, plan: Plan) -> None:
     """Writes a plan, and undoes the one before it. Fields that the user has overridden stay as they are."""
-    _spell_out_ddp(require_configs(graph).strategy)
+    spell_out_ddp(require_configs(graph).strategy)
     configs, note = require_configs(graph), note_of(graph)
     user_fields = set(note.user_fields or ())
     user_fields -= set(map(path_of, Layout.vp.targets))  # Megatron must get None for the user's 1
@@ -69,7 +69,7 @@ def apply_plan(graph: Any, plan: Plan) -> None:
                 saver.lead_s = save_lead_s(plan.job)
 
 
-def _spell_out_ddp(strategy: Any) -> None:
+def spell_out_ddp(strategy: Any) -> None:
     """Replaces NeMo's word for Megatron's DDP with a config of it, which can take a plan's values."""
     if get(strategy, "ddp") == "megatron":
         strategy.ddp = run.Config(DistributedDataParallelConfig)

@@ -7,6 +7,7 @@ import nemo_run as run
 from nemo_overlap.plan.keys import CALLBACK_KEYS
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.garbage import CollectTogether
@@ -20,9 +21,9 @@ from nemo_overlap.training.throughput import Throughput
 from nemo_overlap.training.timeouts import Timeouts
 
 
-def callbacks_for(job: Job, keys: Pins) -> list[Any]:
+def callbacks_for(recipe: Recipe, job: Job, keys: Pins) -> list[Any]:
     options, arguments = keys.laid_over(RunOptions()), keys.only(CALLBACK_KEYS.values())
-    note = RecipeNote(job.recipe, keys.without(CALLBACK_KEYS.values()))
+    note = RecipeNote(job.recipe, keys.without(CALLBACK_KEYS.values()), hf_config=recipe.hf_config)
     callbacks = [
         run.Config(CommOverlapCallback, **arguments.by_name, recipe=note.to_dict()),
         run.Config(Seeded, seed=options.seed, deterministic=job.deterministic),

@@ -15,7 +15,6 @@ from nemo_overlap.plan.findings import JobError, warning
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resume import ResumeState
-from nemo_overlap.recipes import RECIPES
 from nemo_overlap.training.access import class_of, explicit_arguments, get
 from nemo_overlap.training.configs import path_of
 
@@ -25,7 +24,7 @@ _UNSET = object()
 def carry_over(graph: Any, request: Request, resumed: ResumeState) -> None:
     """Changes in `graph` what the kept keys would have changed in the factory's result, unless the user has."""
     note = note_of(graph)
-    recipe, keys = RECIPES[note.name], resumed.retention_for(request) | note.keys | resumed.mathematics_for(request)
+    recipe, keys = note.recipe, resumed.retention_for(request) | note.keys | resumed.mathematics_for(request)
     data_seed = get(graph.data, DATA_SEED.field)
     _merge(build_recipe(recipe, note.keys), build_recipe(recipe, keys), graph)
     if path_of(DATA_SEED) in (note.user_fields or ()):  # the merge cannot tell it from an equal default

@@ -4,10 +4,16 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from nemo_overlap.graph.adopt_layout import left_to_a_search, searchable
+from nemo_overlap.graph.pieces import note_of
 from nemo_overlap.graph.read import Reading, read_recipe
+from nemo_overlap.plan.better_plans import better_plan_findings, faster_layout
 from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.resolve import resolve_before_launch
 
 
@@ -25,7 +31,7 @@ def check(recipe: Any, gpu: str | None = None) -> Plan:
     Raises:
         JobError: the recipe cannot be read as a job, such as with a size of 0.
     """
-    return plan_for(read_for_gpu(recipe, gpu))
+    return plan_for(recipe, read_for_gpu(recipe, gpu))
 
 
 def read_for_gpu(graph: Any, gpu: str | None) -> Reading:
@@ -34,6 +40,21 @@ def read_for_gpu(graph: Any, gpu: str | None) -> Reading:
     return reading._replace(job=target.laid_over(reading.job))
 
 
-def plan_for(reading: Reading) -> Plan:
-    plan = resolve_before_launch(reading.job, reading.request, os.environ)  # a job inherits this shell's variables
-    return replace(plan, findings=(*reading.findings, *plan.findings))
+def plan_for(graph: Any, reading: Reading) -> Plan:
+    job, request = reading.job, reading.request
+    plan = resolve_before_launch(job, request, os.environ)  # a job inherits this shell's variables
+    plan = replace(plan, findings=(*reading.findings, *plan.findings))
+    if not (plan.ok and plan.predicted.step):
+        return plan
+    if job.recipe or job.searches:
+        return plan.with_findings(*better_plan_findings(plan, request))
+    free = [each for each in searchable(graph, job, request.layout) if each not in note_of(graph).keys]
+    searching, unpinned = left_to_a_search(graph, job, request, free)
+    if not request.tunes:  # with_overlap decides what a recipe without a callback leaves off
+        unpinned = replace(unpinned, pins=unpinned.pins.without(_defaults(request)), mode="tuned")
+    way = "Use nemo_overlap.with_overlap(recipe, layout='auto')"
+    return plan.with_findings(*faster_layout(plan, searching, unpinned, way))
+
+
+def _defaults(request: Request) -> list[Setting[Any]]:
+    return [each for each in settings_of(OverlapSettings) if not request.pins.set_by_user(each)]

@@ -12,6 +12,7 @@ from nemo.collections.llm.recipes.log.default import default_log
 
 from nemo_overlap.graph.pieces import note_of
 from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.plan.keys import RETENTION
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.training.access import get, is_a
@@ -60,7 +61,7 @@ def _resume(graph: Any, options: RunOptions) -> None:
 def checkpoint_findings(graph: Any) -> Iterator[Finding]:
     """Reports what one of our recipes has lost to an override of `log`, `log.ckpt` or `resume`."""
     note, log, resume = note_of(graph), get(graph, "log"), get(graph, "resume")
-    if not note.name:
+    if not (note.name or note.keys.only([*RETENTION, RunOptions.resume_step])):
         return
     saver = get(log, "ckpt")
     keeps = is_a(saver, SaveByStep) and get(saver, "save_last", True)

@@ -10,9 +10,11 @@ from nemo.collections import llm
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
 from nemo_overlap.graph.apply import RECOMPUTE_METHOD
+from nemo_overlap.graph.broken_models import broken_model_errors
 from nemo_overlap.graph.checkpoints import checkpoint_findings
 from nemo_overlap.graph.pieces import callbacks_of, note_of
-from nemo_overlap.plan.findings import Finding, error, suggest, warning
+from nemo_overlap.plan.findings import Finding, error, note, suggest, warning
+from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
@@ -28,6 +30,8 @@ def graph_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
     yield from _callback_findings(graph, configs)
     yield from _fine_tuning_errors(configs)
     yield from _model_config_errors(graph, configs)
+    yield from broken_model_errors(configs.config)
+    yield from _vocabulary_findings(graph, configs)
     yield from checkpoint_findings(graph)
     yield from starting_point_errors(str(get(get(get(graph, "resume"), "restore_config"), "path", "")))
 
@@ -49,6 +53,18 @@ def _model_config_errors(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
     if get(configs.config, split.field) and not configs.read(split):
         message = f"NeMo overwrites model.config.{split.field} with None. Set it in trainer.strategy."
         yield error("pipeline-layout", message)
+
+
+def _vocabulary_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
+    tokenizer = get(configs.data, "tokenizer")
+    comes_later = get(graph, "tokenizer") == "model" or (tokenizer and not is_a(configs.data, llm.MockDataModule))
+    if comes_later and not get(configs.config, "vocab_size") and not note_of(graph).keys[Job.rehearsal]:
+        report = note if note_of(graph).searched is None else warning
+        yield report(
+            "memory-unchecked",
+            "The vocabulary comes with the tokenizer, so the estimate takes GPT-2's, and the memory of a larger one "
+            "went unchecked. Set model.config.vocab_size; nemo_overlap.preflight(recipe, gpu=...) then traces it too.",
+        )
 
 
 def _fine_tuning_errors(configs: NemoConfigs) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ import nemo_run as run
 import yaml
 from nemo_run.core.serialization import yaml as _yaml_support  # noqa: F401 (registers run.Partial's representer)
 
+from nemo_overlap.graph.adopt_layout import still_searched, write_searched
 from nemo_overlap.graph.apply import apply_plan, hand_to_callback
 from nemo_overlap.graph.on_node import apply_nodes_plan
 from nemo_overlap.graph.pieces import note_of, require_configs, write_note
@@ -45,8 +46,13 @@ def prepare_for_node(graph: Any, reading: Reading, plan: Plan, digest: str) -> N
         write_note(graph, replace(note_of(graph), user_fields=reading.user_fields, task=digest))
         apply_plan(graph, plan)  # so that the saved job, and later plugins, see the job's real size
         _resolve_on_node(graph)
-    elif plan.layout.buffer_registration:  # the plugin may have asked for it
+        return
+    if plan.layout.buffer_registration:  # the plugin may have asked for it
         _register_buffers(require_configs(graph))
+    if reading.job.searches:
+        write_searched(graph, plan.job, plan.layout, still_searched(graph))
+        write_note(graph, replace(note_of(graph), task=digest))
+        _resolve_on_node(graph)
 
 
 def _register_buffers(configs: NemoConfigs) -> None:

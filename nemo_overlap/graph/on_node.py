@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nemo_overlap.graph.adopt_layout import still_searched, write_searched
 from nemo_overlap.graph.apply import apply_plan
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.graph.carry_over import carry_over
@@ -28,6 +29,8 @@ def apply_nodes_plan(graph: Any, node: Node, job: Job, request: Request) -> Plan
         if node.resume_state:
             carry_over(graph, request, node.resume_state)
         apply_plan(graph, plan)
+    elif job.searches:
+        write_searched(graph, plan.job, plan.layout, still_searched(graph))
     return plan
 
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCallback
 
+from nemo_overlap.graph.adopt_layout import left_to_a_search, stated_layout, still_searched
 from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH, RECOMPUTE_METHOD
 from nemo_overlap.graph.graph_findings import graph_findings
 from nemo_overlap.graph.pieces import adapters_of, callbacks_of, has_note, note_of, require_configs
 from nemo_overlap.graph.user_fields import find_user_fields, overridden_settings
 from nemo_overlap.plan.findings import Finding, JobError, error
-from nemo_overlap.plan.from_keys import describe
+from nemo_overlap.plan.from_keys import describe, with_noted_keys
 from nemo_overlap.plan.keys import CALLBACK_KEYS, checked, user_pins
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout, make_layout
@@ -20,14 +21,15 @@ from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
 from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
-from nemo_overlap.plan.records.setting import Setting
-from nemo_overlap.recipes import RECIPES
-from nemo_overlap.training.access import build_if_config, get
+from nemo_overlap.plan.records.setting import Setting, settings_of
+from nemo_overlap.training.access import build_if_config, get, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs, path_of
 from nemo_overlap.training.fields import read_layout, read_overlap_settings
 from nemo_overlap.training.observe import amend_job, read_job
+from nemo_overlap.training.saving import SaveByStep
 from nemo_overlap.training.schedule_fields import as_overrides, read_schedule
 
 
@@ -53,12 +55,20 @@ def read_recipe(graph: Any, defaults: Pins) -> Reading:
         job, pins = _read_our_recipe(graph, job, defaults | request.pins, in_graph.because(SET_BY_USER), user_fields)
         request = request.with_fallbacks(pins)
     else:
-        job = (defaults.only([Job.gpu]) | request.pins).laid_over(job)
-        request = request.with_fallbacks(layout | read_schedule(configs))
+        job, request = _read_other_recipe(graph, defaults.only([Job.gpu]).laid_over(job), request, layout)
     if callbacks_of(graph, MegatronTokenDropCallback):
         job = replace(job, config=replace(job.config, moe_pad_expert_input_to_capacity=True))
     job = replace(job, run_dir=_run_dir(graph), restores=bool(get(get(graph, "resume"), "restore_config")))
     return Reading(job, request, list(graph_findings(graph, configs)), user_fields)
+
+
+def _read_other_recipe(graph: Any, seen: Job, request: Request, layout: Pins) -> tuple[Job, Request]:
+    note = note_of(graph)
+    job = request.pins.laid_over(with_noted_keys(seen, note.keys))
+    job = replace(job, saves=is_a(get(get(graph, "log"), "ckpt"), SaveByStep))
+    options = note.keys.only(settings_of(RunOptions))
+    request = request.with_fallbacks(options | stated_layout(graph, layout) | read_schedule(require_configs(graph)))
+    return (job, request) if note.searched is None else left_to_a_search(graph, job, request, still_searched(graph))
 
 
 def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fields: list[str]) -> tuple[Job, Pins]:
@@ -67,7 +77,7 @@ def _read_our_recipe(graph: Any, seen: Job, given: Pins, in_graph: Pins, user_fi
     The rest of the graph's layout is only provisional. `seen` is the job that the graph alone shows.
     """
     note = note_of(graph)
-    recipe = RECIPES[note.name]
+    recipe = note.recipe
     by_keys, _ = describe(recipe, note.keys)
     # A plan never writes these, so any difference from the keys is an override.
     fixed: list[Setting[Any]] = [Job.seq_length, Job.precision, Job.grad_reduce_in_fp32]

@@ -1,4 +1,4 @@
-"""Turns one of our recipes into a small model that CPU ranks can train."""
+"""Turns a recipe into one that CPU ranks can train: a small model of it, or on the emulated GPU the whole."""
 
 from typing import Any
 
@@ -16,21 +16,30 @@ from nemo_overlap.rehearsal.emulated import emulated_accelerator, emulated_layer
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
+from nemo_overlap.training.access import get
+from nemo_overlap.training.layer_spec import builds_layers_alike
 
 _VALIDATION_BATCHES = 2
 _NEEDS_A_GPU = (
     *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
     *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
-    "use_transformer_engine_full_layer_spec",
+    *("use_transformer_engine_full_layer_spec", "moe_grouped_gemm"),
     "deallocate_pipeline_outputs",  # gloo may still be sending the output that this frees
 )
 
 
 def shrink(graph: Any, job: Job, options: RunOptions, keys: Pins) -> None:
-    _shrink_model(graph.model.config, job, options)
+    config = graph.model.config
+    if not job.full_size:
+        _shrink_model(config, job, has_own_tokenizer=bool(options.tokenizer) or not job.synthetic_data)
+    # Each layout draws other masks, so with dropout no two would give the same losses.
+    fdl.assign(config, hidden_dropout=0.0, attention_dropout=0.0)
+    if get(config, "moe_permute_fusion"):  # the emulated GPU lacks its arithmetic; preflight runs it
+        config.moe_permute_fusion = False
     if job.emulated:
         # FSDP draws the weights as it shards each layer.
-        _use_the_emulated_gpu(graph, None if keys[Layout.fsdp] else options.seed)
+        draws_alike = builds_layers_alike(config) and not (keys[Layout.fsdp] or job.full_size)
+        _use_the_emulated_gpu(graph, options.seed if draws_alike else None)
     else:
         _use_the_cpu(graph, options.seed)
 
@@ -48,7 +57,7 @@ def shrink(graph: Any, job: Job, options: RunOptions, keys: Pins) -> None:
     graph.log.tensorboard = None
 
 
-def _shrink_model(config: Any, job: Job, options: RunOptions) -> None:
+def _shrink_model(config: Any, job: Job, has_own_tokenizer: bool) -> None:
     model = job.model
     fdl.assign(
         config,
@@ -59,10 +68,20 @@ def _shrink_model(config: Any, job: Job, options: RunOptions) -> None:
         kv_channels=model.head_dim,
         ffn_hidden_size=model.ffn,
         num_moe_experts=model.experts or None,
-        vocab_size=None if options.tokenizer else model.vocab,
-        hidden_dropout=0.0,  # each layout draws other masks, so with dropout no two would give the same losses
-        attention_dropout=0.0,
+        vocab_size=None if has_own_tokenizer else model.vocab,
     )
+    smaller = {
+        "make_vocab_size_divisible_by": 128,
+        "moe_ffn_hidden_size": model.ffn,
+        "moe_router_topk": model.experts_per_token or 2,
+        "moe_shared_expert_intermediate_size": model.shared_ffn or None,
+        "moe_layer_freq": [int(layer >= model.dense_layers) for layer in range(model.layers)]
+        if model.dense_layers
+        else 1,
+        "moe_router_num_groups": None,
+        "moe_router_group_topk": None,
+    }
+    fdl.assign(config, **{name: value for name, value in smaller.items() if get(config, name) not in (None, value)})
 
 
 def _use_the_cpu(graph: Any, seed: int) -> None:
@@ -80,6 +99,8 @@ def _use_the_cpu(graph: Any, seed: int) -> None:
 
 
 def _use_the_emulated_gpu(graph: Any, seed: int | None) -> None:
-    graph.model.config.transformer_layer_spec = run.Config(emulated_layers, seed=seed)
-    graph.model.config.use_cpu_initialization = seed is not None
+    config = graph.model.config
+    own = {} if builds_layers_alike(config) else {"own": get(config, "transformer_layer_spec")}
+    config.transformer_layer_spec = run.Config(emulated_layers, seed=seed, **own)
+    config.use_cpu_initialization = seed is not None
     graph.trainer.accelerator = run.Config(emulated_accelerator)

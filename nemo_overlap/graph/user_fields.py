@@ -11,7 +11,6 @@ from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
-from nemo_overlap.recipes import RECIPES
 from nemo_overlap.training.access import explicit_arguments
 from nemo_overlap.training.configs import NemoConfigs, path_of
 from nemo_overlap.training.recipe_note import RecipeNote
@@ -29,7 +28,7 @@ def find_user_fields(configs: NemoConfigs, note: RecipeNote) -> list[str]:
 
     @functools.cache
     def untouched() -> NemoConfigs:
-        return require_configs(build_recipe(RECIPES[note.name], note.keys))
+        return require_configs(build_recipe(note.recipe, note.keys))
 
     def overridden(target: Target) -> bool:
         piece = configs.piece(target)

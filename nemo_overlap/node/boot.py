@@ -76,6 +76,7 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
             roster.call_the_roll(plan.job.startup_timeout_s, say, plan.job.run_dir)
         env, title = plan.env, plan.title
         findings = (*plan.findings, *task_findings.on_slurm(plan.job), *task_findings.in_its_folder(plan.job))
+        findings += tuple(task_findings.in_this_machines_memory(plan))
     else:
         decisions = script_environment(task.request, node.hardware)
         env, findings, title = decisions.env, tuple(decisions.findings), f"a script on {node.hardware.gpu.key}"

@@ -1,7 +1,7 @@
 """From a recipe and the user's keys to a job and a request, without NeMo."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,12 +20,19 @@ from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.plan.rules.starting_point import starting_point_errors
 from nemo_overlap.plan.search.layout_choice import FOR_THE_REHEARSAL
 
-_REHEARSAL_LR = 1e-2
+REHEARSAL_LR = 1e-2
+_FULL_SIZE_TOKENS = 128  # of a sample, which a CPU takes seconds for
+_OBSERVED = {field.name for field in fields(ObservedConfig)}
+# The keys of a job that no field of a graph holds, and that `with_overlap` therefore notes.
+NOTED_OF_THE_JOB: tuple[Setting[Any], ...] = (
+    *(Job.gpu, Job.spare_memory_gib, Job.deterministic, Job.startup_timeout_s, Job.rehearsal, Job.emulated),
+)
 _NEED_CHECKPOINTS: tuple[Setting[Any], ...] = (RunOptions.keep_last, RunOptions.keep_every, RunOptions.resume_step)
 
 
 def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
     """Makes the job of a recipe. A key that is a field of Job sets that field, and the request holds every key."""
+    keys = with_own_tokenizer(recipe, keys)
     _check_combination(recipe, keys)
     options, gpu = keys.laid_over(RunOptions()), GPUS.get(keys[Job.gpu])
     gpus_per_node = keys.get(Job.gpus_per_node) or (gpu.gpus_per_node if gpu else 8)
@@ -33,7 +40,7 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
     if num_nodes * gpus_per_node > MAX_GPUS:
         message = f"{num_nodes:,} nodes x {gpus_per_node} GPUs are over the limit of {MAX_GPUS:,}. Lower num_nodes."
         raise JobError(error("bad-value", message))
-    worth_saving = options.data_path is not None and (options.dir is not None or not keys[Job.rehearsal])
+    worth_saving = options.data_path is not None and (options.dir is not None or not runs_on_the_cpu(keys))
     by_default = Job(
         model=recipe.model,
         num_nodes=num_nodes,
@@ -43,6 +50,7 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
         seq_length=recipe.seq_length,
         recipe=recipe.name,
         variants=recipe.variants,
+        searches=not recipe.variants,
         published_seq_length=recipe.seq_length,
         recipe_lr=recipe.lr,
         deferral_limit=recipe.deferral_limit,
@@ -50,9 +58,8 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
         saves=options.save_every is not None or worth_saving,
         run_dir=str(PurePosixPath(options.dir, options.name or recipe.name)) if options.dir else None,
         restores=options.restore_from is not None,
-        config=ObservedConfig(
-            attention_dropout=recipe.dropout,
-            hidden_dropout=recipe.dropout,
+        config=replace(
+            _config_of(recipe),
             moe_pad_expert_input_to_capacity=keys.get(RunOptions.token_dropping),
             use_sharp=keys.get(RunOptions.sharp),
         ),
@@ -62,7 +69,31 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
             error("bad-value", f"{idle} needs checkpoints, and this job saves none. Add save_every, or drop that.")
         )
     job = keys.laid_over(by_default).on_nodes(num_nodes)
-    return _rehearsal_of(job, keys) if job.rehearsal else (job, Request(keys))
+    return rehearsal_of(job, keys) if runs_on_the_cpu(keys) else (job, Request(keys))
+
+
+def with_own_tokenizer(recipe: Recipe, keys: Pins) -> Pins:
+    """Adds the model's own tokenizer, to a job that needs one and names none."""
+    if recipe.tokenizer and keys.only([RunOptions.data_path, RunOptions.restore_from]):
+        return Pins().pin(RunOptions.tokenizer, recipe.tokenizer) | keys
+    return keys
+
+
+def with_noted_keys(job: Job, keys: Pins) -> Job:
+    """Completes a job that was read off a recipe which has been through `with_overlap`."""
+    job = keys.only(NOTED_OF_THE_JOB).laid_over(job)
+    job = replace(job, rehearsal=runs_on_the_cpu(keys), full_size=keys[Job.emulated] and not keys[Job.rehearsal])
+    return replace(job, te_layers=job.te_layers and not job.without_gpu)
+
+
+def runs_on_the_cpu(keys: Pins) -> bool:
+    return keys[Job.rehearsal] or keys[Job.emulated]
+
+
+def _config_of(recipe: Recipe) -> ObservedConfig:
+    stated = {name: value for name, value in recipe.model_settings.items() if name in _OBSERVED}
+    dropout = {"attention_dropout": recipe.dropout, "hidden_dropout": recipe.dropout}
+    return ObservedConfig(**dropout | (stated if recipe.hf_config else {}))
 
 
 def _check_combination(recipe: Recipe, keys: Pins) -> None:
@@ -74,18 +105,33 @@ def _check_combination(recipe: Recipe, keys: Pins) -> None:
                 "checkpoint. Set tokenizer to a Hugging Face name or folder, or to a SentencePiece .model file."
             )
             raise JobError(error("tokenizer-missing", message))
-    if keys[Job.emulated] and not keys[Job.rehearsal]:
-        message = (
-            "emulate=True trains the small model of a rehearsal. Add rehearse=True; or, to try the job at full size "
-            f"without computing, run `nemo-overlap preflight {recipe.name} --gpu h100`."
-        )
-        raise JobError(error("bad-value", message))
     if keys[RunOptions.token_dropping] and not recipe.model.experts:
         raise JobError(error("bad-value", f"token_dropping=True needs experts, and {recipe.name} has none. Drop it."))
 
 
-def _rehearsal_of(job: Job, keys: Pins) -> tuple[Job, Request]:
-    """Shrinks the job to a few CPU ranks, laid out to use every overlap that they can run."""
+def rehearsal_of(job: Job, keys: Pins) -> tuple[Job, Request]:
+    """Moves the job to a few CPU ranks. Keys stay as they are given."""
+    job = replace(job, variants=(), searches=False, samples_per_gpu=None, te_layers=job.emulated)
+    job = replace(job, config=replace(job.config, attention_dropout=0.0, hidden_dropout=0.0))
+    by_default, pins = _small(job, keys) if keys[Job.rehearsal] else _at_full_size(job, keys)
+    if by_default.full_size:  # it is a rehearsal in all but its size, even with rehearse=False
+        pins = pins.without([Job.rehearsal])
+    return replace(pins.laid_over(by_default), rehearsal=True), Request(pins)
+
+
+def _at_full_size(job: Job, keys: Pins) -> tuple[Job, Pins]:
+    """Takes the fewest ranks and samples that the keys allow."""
+    num_nodes, one_replica = keys.get(Job.num_nodes) or 1, keys[Layout.tp] * keys[Layout.pp] * keys[Layout.cp]
+    needed = math.lcm(one_replica, (keys.get(Layout.etp) or keys[Layout.tp]) * keys[Layout.pp] * keys[Layout.ep])
+    gpus_per_node = keys.get(Job.gpus_per_node) or math.ceil(needed / num_nodes)
+    dp = max(1, num_nodes * gpus_per_node // one_replica)
+    batch = keys[Layout.micro_batch_size] * dp * keys[Layout.pp]
+    sized = replace(job, num_nodes=num_nodes, gpus_per_node=gpus_per_node, global_batch_size=batch)
+    return replace(sized, seq_length=min(job.seq_length, _FULL_SIZE_TOKENS), full_size=True), keys
+
+
+def _small(job: Job, keys: Pins) -> tuple[Job, Pins]:
+    """Shrinks the model, and lays it out to use every overlap that the ranks can run."""
     tp, cp, num_nodes = keys[Layout.tp], keys[Layout.cp], keys.get(Job.num_nodes) or 1
     needed = tp * keys[Layout.pp] * max(cp, keys[Layout.ep])
     gpus_per_node = keys.get(Job.gpus_per_node) or math.ceil(needed * max(1, 4 // needed) / num_nodes)
@@ -106,30 +152,32 @@ def _rehearsal_of(job: Job, keys: Pins) -> tuple[Job, Request]:
         num_nodes=num_nodes,
         gpus_per_node=gpus_per_node,
         global_batch_size=math.lcm(16, pins[Layout.micro_batch_size] * dp * pp),
-        samples_per_gpu=None,
         seq_length=32,
         precision=precision,
         grad_reduce_in_fp32=precision == FULL_PRECISION,
-        variants=(),
-        recipe_lr=_REHEARSAL_LR,
+        recipe_lr=job.recipe_lr and REHEARSAL_LR,
         deferral_limit=3 if job.deferral_limit else None,  # under the micro-batch count, so that both paths run
-        config=replace(job.config, attention_dropout=0.0, hidden_dropout=0.0),
-        te_layers=job.emulated,
     )
-    return keys.laid_over(by_default), Request(pins)
+    return by_default, pins
 
 
 def _rehearsal_model(model: Model, chunks: int) -> Model:
-    return Model(
-        layers=math.lcm(4, min(chunks, 64)),
+    layers, dense_layers = math.lcm(4, min(chunks, 64)), min(model.dense_layers, 1)
+    return replace(
+        model,
+        layers=layers,
         hidden=64,
         heads=8,
         kv_heads=8 if model.kv_heads == model.heads else 4,
         ffn=256,
         vocab=256,
-        gated_mlp=model.gated_mlp,
         experts=min(model.experts, 4),
-        experts_per_token=model.experts_per_token,
-        tied_embeddings=model.tied_embeddings,
-        head_dim=8,
+        experts_per_token=min(model.experts_per_token, 2),
+        head_dim=model.head_dim if model.kv_rank else 8,
+        ends_count_as_layers=False,
+        shared_ffn=min(model.shared_ffn, 256),
+        dense_layers=dense_layers,
+        leading_dense_layers=dense_layers,
+        dense_ffn=256 * dense_layers,
+        windowed_layers=min(model.windowed_layers, layers),
     )

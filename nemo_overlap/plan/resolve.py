@@ -21,7 +21,7 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.rules.context_parallel import decide_context
-from nemo_overlap.plan.rules.data_overlap import decide_data_overlap
+from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos_bucket_if_faster
 from nemo_overlap.plan.rules.decisions import Decisions
 from nemo_overlap.plan.rules.environment import decide_environment
 from nemo_overlap.plan.rules.job_checks import hardware_findings, setting_findings
@@ -69,6 +69,8 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
     decide_p2p(configured, layout, decisions)
     decide_data_overlap(configured, gpu, layout, decisions)
     decide_deferral(configured, hardware, layout, context, decisions)
+    if not job.recipe and layout_works:
+        keep_nemos_bucket_if_faster(configured, gpu, layout, context, decisions)
     decide_environment(hardware, layout, job, decisions)
     decisions.findings += setting_findings(configured, layout)
     decisions.findings += batch_findings(job, hardware, request, advise)
@@ -101,7 +103,11 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
 def resolve_before_launch(job: Job, request: Request, inherited_env: Mapping[str, str] | None = None) -> Plan:
     """Makes the plan as a login node sees it: for the job's GPU or, with `auto`, the first that can run it."""
     blend = blend_findings(request.pins[RunOptions.data_path])
-    return _for_the_jobs_gpu(job, request, inherited_env).with_findings(*blend)
+    plan = _for_the_jobs_gpu(job, request, inherited_env).with_findings(*blend)
+    if job.is_modelled or job.rehearsal:
+        return plan
+    message = "There is no estimate for this kind of model, adapter or optimizer, so its memory went unchecked."
+    return plan.with_findings(note("memory-unchecked", f"{message} nemo_overlap.preflight(recipe, gpu=...) traces it."))
 
 
 def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, str] | None) -> Plan:

@@ -81,7 +81,7 @@ def micro_batches_for_peak(plan: Plan, stage: int) -> int:
 def _use_synthetic_tokens(graph: Any, plan: Plan) -> None:
     configs, job = require_configs(graph), plan.job
     data = configs.data
-    if not is_a(graph.model, llm.GPTModel):
+    if not is_a(graph.model, llm.GPTModel) or is_a(graph.model, llm.LlamaEmbeddingModel, llm.ReRankerModel):
         if "Mock" not in class_of(data).__name__:
             beyond_the_emulator(f"synthetic data for a {class_of(graph.model).__name__}; give it NeMo's mock data")
         data.num_workers = 0

@@ -25,7 +25,7 @@ def submit(graph: Any, gpu: str | None, env: dict[str, str]) -> Submitted:
     job, request = replace(reading.job, launcher="torchrun"), replace(reading.request, env=env)
     require_one_gpu(job.gpu, job.rehearsal)
     reading = reading._replace(job=job, request=request)
-    plan = plan_for(reading)
+    plan = plan_for(graph, reading)
     task = Task(replace(job, run_dir=RUN_FOLDER), request)
     if not plan.ok:
         return Submitted(plan, task, "", 0)

@@ -15,10 +15,10 @@ from nemo_overlap.rehearsal.layers import emulated_layer_spec
 _BOARD = Board("emulated", capability=(9, 0), memory_bytes=2**40, count=1024)
 
 
-def emulated_layers(seed: int | None) -> Any:
-    """Returns the model's `transformer_layer_spec`. Without a seed, that is NeMo's own."""
+def emulated_layers(seed: int | None, own: Any = default_layer_spec) -> Any:
+    """Returns the model's `transformer_layer_spec`. Without a seed, that is its `own`."""
     _install()  # Fiddle builds this before the model's config, which looks for Transformer Engine
-    return default_layer_spec if seed is None else functools.partial(emulated_layer_spec, seed=seed)
+    return own if seed is None else functools.partial(emulated_layer_spec, seed=seed)
 
 
 def emulated_accelerator() -> str:

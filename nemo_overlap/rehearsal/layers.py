@@ -20,6 +20,9 @@ def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> An
     """
     torch.manual_seed(seed)
     spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization=config.normalization)
+    if config.qk_layernorm:
+        attention = spec.submodules.self_attention.submodules
+        attention.q_layernorm = attention.k_layernorm = _Norm
     spec.module, spec.params = _Layer, {"seed": seed}
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
     return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, vp_stage), layer_norm=_Norm)
@@ -55,21 +58,30 @@ class _Layer(TransformerLayer):
         seed = 1000 * seed + layer_number + get_transformer_layer_offset(config, vp_stage)
         torch.manual_seed(seed)
         super().__init__(config=config, layer_number=layer_number, vp_stage=vp_stage, **others)
-        experts = getattr(self.mlp, "experts", None)
-        mlps = {0: self.mlp}
-        if experts:
-            mlps = dict(zip(self.mlp.local_expert_indices, experts.local_experts, strict=True))
-        for index, mlp in mlps.items():
+        for index, weights in _mlp_weights(self.mlp).items():
             torch.manual_seed(100 * seed + index)
-            _draw_mlp(mlp, config)
+            _draw_mlp(*weights, config)
         torch.manual_seed(10_000 * seed)  # for the output layer, which follows the last
         for module in self.modules():
             if isinstance(module, ColumnParallelLinear):  # only the output layer has buffers to defer into
                 module.config = _without(module.config, "defer_embedding_wgrad_compute")
 
 
+def _mlp_weights(mlp: Any) -> dict[int, tuple[Any, Any]]:
+    """Finds the two weights of the MLP, or of each of this rank's experts by its index."""
+    experts = getattr(mlp, "experts", None)
+    if experts is None:
+        return {0: (mlp.linear_fc1.weight, mlp.linear_fc2.weight)}
+    if hasattr(experts, "local_experts"):
+        pairs = [(each.linear_fc1.weight, each.linear_fc2.weight) for each in experts.local_experts]
+    else:  # grouped
+        names = [f"weight{place}" for place in range(experts.num_local_experts)]
+        pairs = [(getattr(experts.linear_fc1, name), getattr(experts.linear_fc2, name)) for name in names]
+    return dict(zip(mlp.local_expert_indices, pairs, strict=True))
+
+
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def _draw_mlp(mlp: Any, config: Any) -> None:
+def _draw_mlp(first: Any, second: Any, config: Any) -> None:
     """Draws the whole MLP's weights, and keeps this rank's slice.
 
     Megatron's own draw depends on EP, and for a gated MLP on TP: each rank holds a slice of both its halves.
@@ -78,5 +90,5 @@ def _draw_mlp(mlp: Any, config: Any) -> None:
     group = get_tensor_model_parallel_group_if_none(None, is_expert=bool(config.num_moe_experts))
     up = config.init_method(torch.empty(2 if config.gated_linear_unit else 1, width, hidden))
     down = config.output_layer_init_method(torch.empty(hidden, width))
-    mlp.linear_fc1.weight.copy_(up.chunk(group.size(), dim=1)[group.rank()].reshape(-1, hidden))
-    mlp.linear_fc2.weight.copy_(down.chunk(group.size(), dim=1)[group.rank()])
+    first.copy_(up.chunk(group.size(), dim=1)[group.rank()].reshape(-1, hidden))
+    second.copy_(down.chunk(group.size(), dim=1)[group.rank()])

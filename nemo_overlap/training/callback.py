@@ -107,7 +107,7 @@ class CommOverlapCallback(Callback):
         booted_for_it = node and node.task.job and node.task.job.recipe == note.name
         self._before = BeforeTheTrainer(note, node, node.booted_plan() if node and booted_for_it else None)
         # Building the recipe is the last moment of ours before NeMo creates the process groups.
-        if note.name and self._before.plan:
+        if note.has_layout_from_node and self._before.plan:
             ranks.agree_before_groups(Vote.of(self._before.plan), self._before.plan.job.startup_timeout_s)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -122,9 +122,9 @@ class CommOverlapCallback(Callback):
         configs = live_configs(trainer, model)
         plan = resolve_live(configs, model, self._request(configs), self._before)
         findings = list(plan.findings)
-        if plan.job.recipe and self._before.node is None:
+        if self._before.note.has_layout_from_node and self._before.node is None:
             report = warning if plan.job.rehearsal else error  # nothing in a rehearsal depends on a GPU
-            findings.append(report("plugin-missing", f"{plan.job.recipe} {_FORGOT_PLUGIN}"))
+            findings.append(report("plugin-missing", f"{plan.job.recipe or 'The recipe'} {_FORGOT_PLUGIN}"))
         require_agreement(ranks.gather(Vote.of(plan)))
         raise_errors(findings)
 

@@ -98,15 +98,17 @@ def read_layout(configs: NemoConfigs) -> Pins:
     return Pins.named({setting.name: read(setting) for setting in settings_of(Layout)}, AS_IN_THE_RECIPE)
 
 
-def graph_values(plan: Plan) -> Iterator[tuple[Setting[Any], Target, Any]]:
-    """Yields what a plan writes to a recipe's graph. None stands for the library's default."""
+def layout_values(job: Job, layout: Layout) -> Iterator[tuple[Setting[Any], Target, Any]]:
+    """Yields what a layout is in a recipe's graph. None stands for the library's default."""
     for setting in settings_of(Layout):
-        if setting in _CONVERSIONS:
-            values = _CONVERSIONS[setting].write(plan.job, plan.layout)
-        else:
-            values = (setting.of(plan.layout),)
+        values = _CONVERSIONS[setting].write(job, layout) if setting in _CONVERSIONS else (setting.of(layout),)
         for target, value in zip(setting.targets, values, strict=True):
             yield setting, target, value
+
+
+def graph_values(plan: Plan) -> Iterator[tuple[Setting[Any], Target, Any]]:
+    """Yields all that a plan writes to one of our recipes."""
+    yield from layout_values(plan.job, plan.layout)
     for setting in settings_of(Job):
         for target in setting.targets:
             yield setting, target, setting.of(plan.job)

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from nemo.collections.llm.gpt.model import base as gpt
 from nemo.collections.llm.t5.model import t5
 
-from nemo_overlap.training.access import get
+from nemo_overlap.training.access import explicit_arguments, get
 
 _MAKE_LOCAL_LAYERS = (get_gpt_layer_local_spec, gpt.local_layer_spec, t5.local_layer_spec)
 _KNOWN_PACKAGES = ("nemo", "megatron", "nemo_overlap")
@@ -40,7 +40,10 @@ def has_local_layers(config: Any) -> bool:
 def builds_layers_alike(config: Any) -> bool:
     """Tells whether the spec is one of NeMo's that give every layer experts, whatever `moe_layer_freq` says."""
     spec = get(config, "transformer_layer_spec")
-    function = _function_of(get(spec, "original", spec))
+    spec = get(spec, "original", spec)
+    if isinstance(spec, fdl.Buildable):  # an emulated job's, which hands on the model's own
+        spec = explicit_arguments(spec).get("own", spec)
+    function = _function_of(spec)
     is_a_rehearsals = get(function, "__module__", "").startswith("nemo_overlap.rehearsal")
     return is_a_rehearsals or function in (
         gpt.default_layer_spec,

@@ -17,7 +17,7 @@ from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import node_name, probe
 from nemo_overlap.node.run_record import read_record
 from nemo_overlap.plan.findings import Finding, JobError, error, suggest, warning
-from nemo_overlap.plan.from_keys import describe
+from nemo_overlap.plan.from_keys import describe, with_noted_keys
 from nemo_overlap.plan.keys import KEYS, MATHEMATICS
 from nemo_overlap.plan.records.hardware import CPU, Hardware, identify
 from nemo_overlap.plan.records.job import Job
@@ -34,7 +34,6 @@ from nemo_overlap.plan.resume import resolve_resumed
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.schedule import schedule_pins
 from nemo_overlap.plan.rules.variables import CONNECTIONS
-from nemo_overlap.recipes import RECIPES
 from nemo_overlap.training import context, data_order, ranks
 from nemo_overlap.training.access import get
 from nemo_overlap.training.configs import NemoConfigs
@@ -105,7 +104,7 @@ def _applied_plan(before: BeforeTheTrainer, request: Request) -> Plan | None:
     if not (node and booted) or node.task.submitted:
         return booted
     # Under `exec`, the factory may have been given more keys than the boot stage.
-    job, asked = describe(RECIPES[note.name], note.keys | request.pins)
+    job, asked = describe(note.recipe, note.keys | request.pins)
     if job.rehearsal != booted.job.rehearsal:
         return None
     return replace(node.plan(job, asked.with_environment_of(node.task.request)), env=booted.env)
@@ -116,9 +115,9 @@ def _live_job(configs: NemoConfigs, model: Any, note: RecipeNote, applied: Plan 
     if applied:
         job = amend_job(applied.job, configs, adapters)
     elif note.name:
-        job = amend_job(describe(RECIPES[note.name], note.keys)[0], configs, adapters)
+        job = amend_job(describe(note.recipe, note.keys)[0], configs, adapters)
     else:
-        job = read_job(configs, trainer.num_nodes, trainer.num_devices, adapters)
+        job = with_noted_keys(read_job(configs, trainer.num_nodes, trainer.num_devices, adapters), note.keys)
     return replace(
         job,
         num_nodes=trainer.num_nodes,
@@ -144,7 +143,7 @@ def _schedule_pins(job: Job, configs: NemoConfigs, note: RecipeNote, applied: Pl
     """Pins the length and the shape, for which it is too late, and the rates that somebody has chosen."""
     if not job.plans_schedule:
         return read_schedule(configs)
-    pins = applied.pins() if applied else schedule_pins(*describe(RECIPES[note.name], note.keys))
+    pins = applied.pins() if applied else schedule_pins(*describe(note.recipe, note.keys))
     chosen = [each for each in settings_of(Schedule) if each in pins and pins.why(each).origin]
     changed = changed_since(pins.laid_over(Schedule()), configs).without([Schedule.validate_every])
     return pins.only([*chosen, Schedule.max_steps, Schedule.lr_schedule]) | changed

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from nemo.collections import llm
+from nemo.collections.llm.gpt.model.base import gpt_forward_step
 
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.model import Model
@@ -83,6 +84,8 @@ def _with_window(model: Model, config: Any) -> Model:
 def _is_standard_transformer(configs: NemoConfigs) -> bool:
     return (
         is_a(configs.config, llm.GPTConfig)
+        and get(configs.config, "forward_step_fn") is gpt_forward_step  # an embedding model has no logits
+        and not is_a(configs.config, llm.Gemma2Config)  # its own attention writes out the scores
         and not get(configs.config, "is_hybrid_model")
         and not get(configs.config, "heterogeneous_block_specs")
         and not get(configs.config, "heterogeneous_layers_config_encoded_json")

@@ -29,7 +29,9 @@ class StartingPoint(Callback):
             own = Path(trainer.ckpt_path)
             folder = own.parent if own.name == "weights" else own
         if not (folder / "context" / "io.json").is_file():
-            raise _refuse(f"{folder} has no context/io.json. Give the folder that llm.import_ckpt or a run wrote.")
+            raise _refuse(
+                f"{folder} has no context/io.json. Give the folder that `nemo-overlap import` or a run wrote."
+            )
         source, config = io.load_context(folder, subpath="model"), pl_module.config
 
         if different := [name for name in _SHAPE if get(source.config, name) != get(config, name)]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import get_args
+from typing import Any, get_args
 
 from nemo_overlap.plan.parsing.values import boolean, choice, count, non_negative, positive
 from nemo_overlap.plan.records.hardware import Precision, gpu_key
@@ -86,8 +86,11 @@ class Job:
         False,
         boolean,
         name="emulate",
-        doc="With `rehearse`, train it on the emulated GPU, through Transformer Engine's layers",
+        doc="Compute on the emulated GPU, through Transformer Engine's layers: at full size, or with `rehearse` small",
     )
+    full_size: bool = False  # a rehearsal that keeps the model as it is, which is what `emulate` alone asks for
+    searches: bool = False  # its layout is the planner's to choose, though it has no variants
+    own_layout: dict[str, Any] | None = None  # of a recipe that is not ours, which a search has to beat
 
     # From one of our recipes.
     recipe: str = ""  # its name; empty for any other

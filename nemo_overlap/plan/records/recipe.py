@@ -12,6 +12,7 @@ from nemo_overlap.plan.records.pins import Pins
 RECOMMENDED = "NeMo v2.5.0rc0, scripts/performance/recommended_model_configs"
 NEMO_SUMMARY = "NeMo v2.1.0, performance summary"
 BRIDGE_SUMMARY = "Megatron-Bridge 067f987, performance summary archive"
+HF_RECIPE = "hf_model_perf"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Recipe:
     deferral_limit: int | None = None
     dropout: float = 0.0  # of attention and of the hidden states, as NeMo's config has it
     model_settings: dict[str, Any] = field(default_factory=dict)  # where we depart from that config
+    # Only for a model from Hugging Face.
+    hf_config: dict[str, Any] | None = None
+    tokenizer: str | None = None  # its own, where we know it
 
     @property
     def published_on(self) -> list[str]:

@@ -1,7 +1,12 @@
 """Data-parallel overlap: gradients leave during the backward pass, weights arrive during the forward pass."""
 
+from dataclasses import replace
+
 from nemo_overlap.plan.estimate.bucket import choose_bucket_size
+from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
+from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.findings import error
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.hardware import Gpu
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
@@ -64,6 +69,21 @@ def decide_bucket_size(job: Job, gpu: Gpu, layout: Layout, decisions: Decisions)
         reason = f"In parameter elements: bandwidth-bound over {layout.replicas} ranks at {link}, with little exposed."
         decisions.decide(bucket_size, choose_bucket_size(job, gpu, layout), reason, "estimated")
     _guard_reshardable_checkpoint(job, decisions)
+
+
+def keep_nemos_bucket_if_faster(
+    job: Job, gpu: Gpu, layout: Layout, context: ContextParallelPlan, decisions: Decisions
+) -> None:
+    """The rule for a bucket accepts a tenth of latency, which shows where the reduction is not hidden anyway."""
+    bucket_size = OverlapSettings.bucket_size
+    if decisions.whys[bucket_size.name].origin != "estimated":
+        return
+    overlaps = overlaps_in_force(job, layout, decisions.overlap_settings(), context)
+    ours = estimate_step(job, gpu, layout, overlaps)
+    nemos = estimate_step(job, gpu, layout, replace(overlaps, bucket_size=nemo_quirks.BUCKET_SIZE))
+    if ours and nemos and nemos.step_s < ours.step_s:
+        reason = "NeMo's default, in parameter elements, which is predicted faster here than our rule's."
+        decisions.decide(bucket_size, nemo_quirks.BUCKET_SIZE, reason, "estimated")
 
 
 def _guard_reshardable_checkpoint(job: Job, decisions: Decisions) -> None:

@@ -1,11 +1,33 @@
 """The other settings of our recipes: those that a layout depends on, and the speed settings of NVIDIA's runs."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.setting import Setting, T
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.decisions import Decisions
+
+_FSDP_NEEDS: dict[Setting[Any], Any] = {
+    RecipeSettings.use_megatron_fsdp: True,
+    RecipeSettings.save_ckpt_format: "fsdp_dtensor",
+    RecipeSettings.init_model_with_meta_device: True,
+    RecipeSettings.data_parallel_sharding_strategy: "optim_grads_params",
+    RecipeSettings.gradient_accumulation_fusion: False,
+}
+
+
+def needed_by(keys: Pins) -> Iterator[tuple[Setting[Any], Any]]:
+    """Yields what layout keys need of a recipe that is not ours."""
+    if keys[Layout.cuda_graphs]:
+        yield RecipeSettings.use_te_rng_tracker, True
+    if keys[Layout.fsdp]:
+        yield from _FSDP_NEEDS.items()
+        yield RecipeSettings.average_in_collective, False
+        yield RecipeSettings.use_precision_aware_optimizer, False
 
 
 def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> None:
@@ -21,18 +43,12 @@ def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> No
         else:
             decisions.decide(setting, value, reason)
 
-    def for_fsdp(setting: Setting[T | None], value: T) -> None:
-        if layout.fsdp:
-            choose(setting, value, "FSDP needs it.")
-        else:
-            choose(setting, None, nemo_quirks.WITHOUT_FSDP_REASON)
-
     choose(RecipeSettings.use_te_rng_tracker, layout.cuda_graphs, "CUDA graphs need it, and nothing else does.")
-    for_fsdp(RecipeSettings.use_megatron_fsdp, True)
-    for_fsdp(RecipeSettings.save_ckpt_format, "fsdp_dtensor")
-    for_fsdp(RecipeSettings.init_model_with_meta_device, True)
-    for_fsdp(RecipeSettings.data_parallel_sharding_strategy, "optim_grads_params")
-    for_fsdp(RecipeSettings.gradient_accumulation_fusion, False)
+    for needed, value in _FSDP_NEEDS.items():
+        if layout.fsdp:
+            choose(needed, value, "FSDP needs it.")
+        else:
+            choose(needed, None, nemo_quirks.WITHOUT_FSDP_REASON)
 
     averaging = RecipeSettings.average_in_collective
     if layout.fsdp:

@@ -11,6 +11,6 @@ def starting_point_errors(path: str | None) -> Iterator[Finding]:
         way_out = "Copy the checkpoint to a folder that the nodes can read, and give that."
         if path.startswith("hf://"):
             way_out = (
-                f"Convert it first, with llm.import_ckpt(model, source={path!r}), and give the folder that it wrote."
+                f"Convert it first, with `nemo-overlap import {path.removeprefix('hf://')} FOLDER`, and give that."
             )
         yield error("bad-starting-point", f"restore_from={path!r} must be a folder, or begin with nemo://. {way_out}")

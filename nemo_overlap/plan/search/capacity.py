@@ -18,7 +18,8 @@ def memory_findings(job: Job, hardware: Hardware, request: Request, memory: Memo
     need = f"An estimated {memory.total_gib:.0f} GiB are needed of the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
     if memory.total_gib > gpu.memory_gib:
         way_out = f"{way_to_fit(job, hardware, request) or NOTHING_HELPS} " if advise else ""
-        report = error if job.memory_check else warning
+        # Ragged batches may never reach the length that the estimate takes.
+        report = error if job.memory_check and not job.ragged_batches else warning
         yield report("out-of-memory", f"{need} {way_out}If you know better, set memory_check=False.")
     elif job.spare_memory_gib and not keeps_margin(job, gpu, memory):
         left_gib = math.floor(max(0, gpu.memory_gib - memory.with_head_room_gib))
@@ -30,8 +31,8 @@ def memory_findings(job: Job, hardware: Hardware, request: Request, memory: Memo
         report = error if job.memory_check else warning
         yield report("spare-memory", f"{message} {change}" if change else message)
     elif not fits(memory, gpu):
-        way_out = "If it runs out, add recompute_layers or nodes."
-        yield warning("memory-tight", f"{need} Little is left for CUDA, NCCL and fragmentation. {way_out}")
+        risk = f"The tensors alone take {memory.total_gib:.0f} GiB, so the job may run, and may well run out of memory"
+        yield warning("memory-tight", f"{_need_with_head_room(memory, gpu)}. {risk}. Add recompute_layers or nodes.")
     elif not keeps_margin(job, gpu, memory):
         accept = " spare_memory_gib=0 accepts the risk." if request.corrects else ""
         yield warning(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.margin import LEAST_GAIN, spare_gib, with_shrinking_margins
 from nemo_overlap.plan.estimate.memory import estimate_memory, keeps_margin
 from nemo_overlap.plan.estimate.step_time import estimate_step
@@ -20,7 +21,7 @@ from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps
 from nemo_overlap.plan.rules.layout_validity import is_valid, layout_errors
 from nemo_overlap.plan.rules.nemo_quirks import why_not_fsdp
 from nemo_overlap.plan.rules.variables import expands_segments
-from nemo_overlap.plan.search.ranking import fit_to_memory, has_layout, search
+from nemo_overlap.plan.search.ranking import fit_to_memory, has_layout, search, step_s
 from nemo_overlap.plan.search.thrift import leanest_of_the_fastest, without_poor_trades
 
 FOR_THE_REHEARSAL = Why("The rehearsal's small model has it.", "default")
@@ -37,6 +38,7 @@ _EXTRAS = (Layout.cuda_graphs, Layout.recompute_layers, Layout.offload_layers)
 _STAND_IN_PRECISION: dict[Precision, Precision] = {"fp16": "bf16", "mxfp8": "fp8"}
 # Far from how it was measured, a variant gives way only to a gain well outside the time model's error.
 _CLEAR_GAIN = 1.10
+_FARTHEST_SCALE = 32  # times the measured GPUs, beyond which the latency of a ring over all replicas tells
 _TO_FIT = "The least that makes the layout fit in memory, by our estimate."
 
 
@@ -55,12 +57,13 @@ class _Adapted(NamedTuple):
 
 def choose_layout(job: Job, hardware: Hardware, decisions: Decisions) -> Choice:
     request = decisions.request
-    if job.variants and not all(setting in request.layout for setting in settings_of(Layout)):
+    if (job.variants or job.searches) and not all(setting in request.layout for setting in settings_of(Layout)):
         if why_not := why_not_fsdp(job):
             request = request.with_fallbacks(Pins().pin(Layout.fsdp, False, Why(why_not, "derived")))
         choice = _choose(job, hardware, request)
+        choice = _own_if_faster(job, hardware, request, choice) or choice
     else:
-        choice = Choice(make_layout(job, request.layout), FOR_THE_REHEARSAL if job.rehearsal else AS_IN_THE_RECIPE)
+        choice = Choice(make_layout(job, request.layout), _why_fixed(job))
 
     for setting in settings_of(Layout):
         if setting.of(choice.layout) is None:  # the plan does not show it
@@ -78,6 +81,12 @@ def choose_layout(job: Job, hardware: Hardware, decisions: Decisions) -> Choice:
     return choice
 
 
+def _why_fixed(job: Job) -> Why:
+    if job.full_size:
+        return Why("On the emulated GPU a job is split only as its keys say.", "default")
+    return FOR_THE_REHEARSAL if job.rehearsal else AS_IN_THE_RECIPE
+
+
 def _choose(job: Job, hardware: Hardware, request: Request) -> Choice:
     nearest = list(_nearest_variants(job, hardware.gpu))
     for lenient in with_shrinking_margins(job, hardware.gpu):
@@ -92,7 +101,27 @@ def _choose(job: Job, hardware: Hardware, request: Request) -> Choice:
             return _as_published(job, hardware, request, adapted.choice)
         if best:
             return _as_searched(job, hardware, request, best, layouts)
-    return _last_resort(replace(job, spare_memory_gib=0), hardware, request, (nearest or job.variants)[0])
+    return _last_resort(replace(job, spare_memory_gib=0), hardware, request, next(iter(nearest or job.variants), None))
+
+
+def _own_if_faster(job: Job, hardware: Hardware, request: Request, searched: Choice) -> Choice | None:
+    """Keeps the layout that a recipe came with, where the search's is slower only for leaving more memory unused."""
+    if job.own_layout is None:
+        return None
+    own = make_layout(job, Pins.named(job.own_layout) | request.layout)
+    if own == searched.layout or not is_valid(job, own) or expected_overlaps(job, hardware, request, own).conflicts:
+        return None
+    memory, gpu = _memory(job, hardware, request, own), hardware.gpu
+    if memory.total_gib > gpu.memory_gib or (job.spare_memory_gib is not None and not keeps_margin(job, gpu, memory)):
+        return None
+    if searched.found and _step_s(job, hardware, request, searched.layout) <= _step_s(job, hardware, request, own):
+        return None
+    return Choice(own, Why("The recipe's own; the search finds none that is predicted faster.", "default"))
+
+
+def _step_s(job: Job, hardware: Hardware, request: Request, layout: Layout) -> float:
+    overlaps = expected_overlaps(job, hardware, request, layout, fitted=True).overlaps
+    return step_s(job, with_rates(hardware.gpu), layout, overlaps)
 
 
 def _as_published(job: Job, hardware: Hardware, request: Request, choice: Choice) -> Choice:
@@ -108,21 +137,22 @@ def _as_searched(job: Job, hardware: Hardware, request: Request, fastest: Layout
     return Choice(layout, Why(f"No published layout applies; of those that fit, this {merit}.", "estimated"))
 
 
-def _last_resort(job: Job, hardware: Hardware, request: Request, variant: Variant) -> Choice:
+def _last_resort(job: Job, hardware: Hardware, request: Request, variant: Variant | None) -> Choice:
     # The fewer errors a layout has, the likelier it is that they come from the pins.
-    with_sizes = make_layout(job, variant.layout.only(_PARALLELISM) | request.layout)
+    with_sizes = make_layout(job, (variant.layout.only(_PARALLELISM) if variant else Pins()) | request.layout)
     layout = min(with_sizes, make_layout(job, request.layout), key=lambda each: len([*layout_errors(job, each)]))
     if is_valid(job, layout):
         layout = fit_to_memory(job, hardware, request, layout)
     found = is_valid(job, layout) and _memory(job, hardware, request, layout).total_gib <= hardware.gpu.memory_gib
-    why = Why(f"Nothing fits with room to spare; this is nearest to {_name(variant)}.", "derived")
+    nearest_to = _name(variant) if variant else "what you set"
+    why = Why(f"Nothing fits with room to spare; this is nearest to {nearest_to}.", "derived")
     return Choice(layout, why, found=found)
 
 
 def _needs_no_comparison(job: Job, hardware: Hardware, request: Request, adapted: _Adapted) -> bool:
     """Tells whether the variant runs much as it was measured, or no estimate could show a better layout.
 
-    More replicas with as much work each change little, except under FSDP, whose traffic then leaves NVLink.
+    Some more replicas with as much work each change little, except under FSDP, whose traffic then leaves NVLink.
     """
     variant, choice = adapted
     if expected_overlaps(job, hardware, request, choice.layout).conflicts:
@@ -132,7 +162,8 @@ def _needs_no_comparison(job: Job, hardware: Hardware, request: Request, adapted
     if _TO_FIT in choice.exceptions.values():
         return False
     as_much_work = job.global_batch_size * variant.gpus >= variant.global_batch_size * job.gpus
-    return job.gpus == variant.gpus or (as_much_work and not variant.layout[Layout.fsdp])
+    scales = job.gpus <= _FARTHEST_SCALE * variant.gpus and not variant.layout[Layout.fsdp]
+    return job.gpus == variant.gpus or (as_much_work and scales)
 
 
 def _clearly_better(job: Job, hardware: Hardware, request: Request, searched: Layout, than: Layout) -> bool:

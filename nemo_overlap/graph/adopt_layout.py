@@ -1,0 +1,128 @@
+"""The layout of a recipe that is not ours: which parts keys change, and which `layout="auto"` leaves to the node."""
+
+from dataclasses import replace
+from typing import Any
+
+from nemo.collections import llm
+
+from nemo_overlap.graph.apply import RECOMPUTE_METHOD, WRITTEN_BY_PLAN, spell_out_ddp, writing_as_plan
+from nemo_overlap.graph.pieces import as_list, note_of, require_configs, write_note
+from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import UNEVEN_STAGES, Layout, make_layout
+from nemo_overlap.plan.records.pins import SET_BY_USER, Pins
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.records.setting import Setting, settings_of
+from nemo_overlap.plan.rules.recipe_settings import needed_by
+from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
+from nemo_overlap.training.fields import layout_values, read_layout
+from nemo_overlap.training.layer_spec import builds_layers_alike
+
+_Settings = list[Setting[Any]]
+_ENDS: _Settings = [Layout.embedding_as_layer, Layout.loss_as_layer]
+_MEMORY_SAVERS: _Settings = [Layout.recompute, Layout.recompute_layers, Layout.offload_layers]
+# Each of these needs other fields too, which a later plan could not give back to the recipe.
+_NEVER_SEARCHED: _Settings = [
+    *(Layout.fsdp, Layout.cuda_graphs, Layout.buffer_registration, Layout.keep_fp8_transpose_cache, *UNEVEN_STAGES)
+]
+
+
+def searchable(graph: Any, job: Job, layout: Pins) -> _Settings:
+    """Lists the settings that a search may change without breaking this recipe."""
+    configs, kept = require_configs(graph), list(_NEVER_SEARCHED)
+    callbacks = [class_of(each).__name__ for each in as_list(get(configs.trainer, "callbacks"))]
+    if layout.only(UNEVEN_STAGES).without_none():
+        kept += [Layout.pp, Layout.vp, *_ENDS]
+    if layout[Layout.recompute] == "selective":  # it names its modules
+        kept += _MEMORY_SAVERS
+    if not builds_layers_alike(configs.config):  # a spec of its own may know neither chunks nor CP
+        kept += [Layout.vp, Layout.cp, *_ENDS]
+    if job.config.moe_token_dispatcher_type == "flex" or "DeepEPCallback" in callbacks:
+        kept += [Layout.ep, Layout.etp]
+    if is_a(configs.data, llm.FineTuningDataModule):  # CP needs another loss, and packing one sample at a time
+        kept += [Layout.cp, Layout.micro_batch_size, Layout.offload_layers]
+    return [setting for setting in settings_of(Layout) if setting not in kept]
+
+
+def left_to_a_search(graph: Any, job: Job, request: Request, free: _Settings) -> tuple[Job, Request]:
+    """Returns the job as it is when a search chooses the `free` settings."""
+    own = note_of(graph).own_layout or request.layout.only(free).by_name
+    model = replace(job.model, ends_count_as_layers=Layout.embedding_as_layer in free)
+    config = job.config
+    if Layout.recompute in free and Layout.recompute_layers in free:
+        config = replace(config, recompute_method=None, recompute_num_layers=None)
+    unpinned = replace(request, pins=request.pins.without(free))
+    return replace(job, model=model, config=config, searches=True, own_layout=own), unpinned
+
+
+def still_searched(graph: Any) -> _Settings:
+    """Lists the settings that the node chooses, which are those that no override has touched since `with_overlap`."""
+    configs, planned = require_configs(graph), note_of(graph).searched or {}
+    now = read_layout(configs)
+
+    def overridden(setting: Setting[Any]) -> bool:
+        histories = [configs.piece(target).__argument_history__.get(target.field) for target in setting.targets]
+        # A recipe that was saved and loaded has no history, so there only another value shows an override.
+        touched = any(entries and entries[-1].location != WRITTEN_BY_PLAN for entries in histories)
+        follows = setting is Layout.etp and not configs.read(*setting.targets)
+        return touched or (now[setting] != planned[setting.name] and not follows)
+
+    return [setting for setting in settings_of(Layout) if setting.name in planned and not overridden(setting)]
+
+
+def stated_layout(graph: Any, layout: Pins) -> Pins:
+    """Marks as the user's what a key or an override has set."""
+    note = note_of(graph)
+    free = still_searched(graph)
+    stated = [
+        setting
+        for setting in settings_of(Layout)
+        if note.keys.get(setting) == layout[setting] is not None or setting.name in (note.searched or {})
+    ]
+    return layout | layout.only(stated).without(free).because(SET_BY_USER)
+
+
+def write_searched(graph: Any, job: Job, layout: Layout, free: _Settings) -> None:
+    """Writes a plan's choice of the `free` settings, and notes it."""
+    with writing_as_plan():
+        _write(graph, job, layout, free)
+    searched = {setting.name: setting.of(layout) for setting in free}
+    write_note(graph, replace(note_of(graph), searched=searched, own_layout=job.own_layout))
+
+
+def write_layout_keys(graph: Any, job: Job, keys: Pins) -> None:
+    """Writes these settings of the layout, with those that follow from them."""
+    before, asked = read_layout(require_configs(graph)), keys.only(settings_of(Layout))
+    following: _Settings = []
+    if Layout.tp in asked and asked[Layout.tp] != before[Layout.tp]:
+        following += [Layout.sequence_parallel, *([Layout.etp] if before[Layout.etp] == before[Layout.tp] else [])]
+    if asked.get(Layout.pp) == 1:
+        following += [Layout.vp, *_ENDS, *UNEVEN_STAGES]
+    if asked.only(_MEMORY_SAVERS):
+        following += _MEMORY_SAVERS
+    layout = make_layout(job, before.without(following) | asked)
+    _write(graph, job, layout, [*following, *(setting for setting in settings_of(Layout) if setting in asked)])
+    configs = require_configs(graph)
+    for setting, value in needed_by(asked):
+        [target] = setting.targets
+        if configs.accepts(setting, target, value):
+            setattr(configs.piece(target), target.field, value)
+
+
+def _write(graph: Any, job: Job, layout: Layout, settings: _Settings) -> None:
+    if any(target.part == "ddp" for setting in settings for target in setting.targets):
+        spell_out_ddp(graph.trainer.strategy)
+    configs = require_configs(graph)
+    values = [each for each in layout_values(job, layout) if each[0] in settings]
+    if Layout.recompute_layers in settings:
+        values.append((Layout.recompute_layers, RECOMPUTE_METHOD, "block" if layout.recompute_layers else None))
+    for setting, target, value in values:
+        if configs.accepts(setting, target, value):
+            piece = configs.piece(target)
+            if value is not None or target.field in explicit_arguments(piece) or configs.read(target):
+                setattr(piece, target.field, _off(target.field) if value is None else value)
+
+
+def _off(field: str) -> Any:
+    """Returns what turns a field off. A model's class may have another default than Megatron."""
+    off = {"cpu_offloading": False, "cpu_offloading_num_layers": 0, "cuda_graph_impl": "none"}
+    return (off | {"enable_cuda_graph": False, "use_megatron_fsdp": False}).get(field)
