@@ -42,9 +42,10 @@ PRIORS = Constants(
     attention=Prior(0.70, 0.15, 0.4, 0.9),
     memory=Prior(0.75, 0.15, 0.45, 0.92),
     operand_exposure=Prior(0.40, 0.4, 0.1, 1.0),
-    idle_outputs=Prior(1e6, 0.7, 1e5, 5e6),  # a whole wave is some 130 blocks of 128 x 256
+    idle_outputs=Prior(3e5, 0.3, 1e5, 4e6),  # a wave is 4e6, and cuBLAS picks tiles that fill most of the last
     loss_bytes=Prior(20, 0.5, 10, 40),  # from TE's kernel to Megatron's passes over an fp32 copy
-    launch_s=Prior(50e-6, 0.5, 10e-6, 150e-6),
+    # Narrow, since few runs wait for the host, and at 80 us NVIDIA's recommended micro-batches would be too small.
+    launch_s=Prior(50e-6, 0.1, 10e-6, 150e-6),
     grace_launch_s=Prior(70e-6, 0.5, 10e-6, 150e-6),
     drag=Prior(0.13, 0.25, 0.05, 0.4),  # NCCL takes 16 of some 140 SMs
     tp_drag=Prior(0.35, 0.5, 0.05, 0.8),

@@ -3,16 +3,15 @@
 Run as `python -m benchmarks.planner_accuracy`. It fits the constants again for each group that it leaves out.
 """
 
-from collections import defaultdict
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, compress
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
-from benchmarks.fit_time_model import PRIORS, errors, held_out_errors
+from benchmarks.fit_time_model import PRIORS, PROGRESS_PRIORS, all_runs, as_fit, errors, held_out_errors
 from benchmarks.published import (
     describe,
     full_size_peaks,
@@ -21,7 +20,6 @@ from benchmarks.published import (
     recommended_layouts,
     usual_overlaps,
 )
-from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.memory import estimate_memory
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.records.hardware import Hardware
@@ -34,7 +32,9 @@ PLOT = Path(__file__).parents[1] / "docs" / "planner_accuracy.png"
 STYLES = {
     "a100": ("#0072B2", "o"),
     "h100": ("#009E73", "s"),
+    "h200": ("#000000", "P"),
     "b200": ("#E69F00", "^"),
+    "b300": ("#56B4E9", "X"),
     "gb200": ("#D55E00", "D"),
     "gb300": ("#CC79A7", "v"),
 }
@@ -67,15 +67,20 @@ def report_memory():
 
 
 def report_time(cases, held_out):
-    by_configuration = defaultdict(list)
-    for case, miss in zip(cases, held_out, strict=True):
-        by_configuration[case.configuration].append(miss)
-    print(f"Tokens a second, {len(cases)} runs of {len(by_configuration)} configurations")
-    print(f"  One configuration left out: {summary(held_out)}")
-    print(f"  The same, each configuration counted once: {summary([np.median(m) for m in by_configuration.values()])}")
-    print(f"  One model left out: {summary(held_out_errors(cases, lambda case: case.row['model']))}")
-    print(f"  One GPU left out: {summary(held_out_errors(cases, lambda case: case.gpu.key))}")
-    print(f"  Priors alone: {summary(errors(cases, Constants(*(prior.value for prior in PRIORS))))}")
+    has_experts = np.array([case.job.model.experts > 0 for case in cases])
+    on_nemo = np.array([case.years == 0 for case in cases])
+    by_gpu = held_out_errors(cases, lambda case: case.gpu.key)
+    by_priors = errors(cases, as_fit([prior.value for prior in (*PRIORS, *PROGRESS_PRIORS)]))
+    for name, rows in {"Dense": ~has_experts, "With experts": has_experts}.items():
+        models = dict.fromkeys(case.model for case in compress(cases, rows))
+        print(f"{name}, {rows.sum()} runs of {len(models)} models")
+        print(f"  One model left out: {summary(held_out[rows])}")
+        print(f"  The same, {(rows & on_nemo).sum()} runs on software up to 25.11: {summary(held_out[rows & on_nemo])}")
+        print(f"  One GPU left out: {summary(by_gpu[rows])}")
+        print(f"  Priors alone: {summary(by_priors[rows])}")
+        for model in models:
+            misses = held_out[[case.model == model for case in cases]]
+            print(f"    {model}, {len(misses)} runs: {summary(misses)}, bias {np.median(misses):+.0%}")
     misses = [estimate_step(*case.arguments).step_s / float(case.row["step_s"]) - 1 for case in memory_runs()]
     print(f"  Step time of the memory runs, never fitted: {min(misses):+.0%} to {max(misses):+.0%}")
 
@@ -134,14 +139,14 @@ def draw(cases, held_out):
     for axes in (rates, misses):
         axes.set(xlabel="Published tokens/s per GPU")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"{len(cases)} published runs, each predicted by a fit without its configuration")
+    figure.suptitle(f"{len(cases)} published runs, each predicted by a fit without its model")
     figure.savefig(PLOT, dpi=110)
 
 
 def main():
     report_memory()
     report_search()
-    cases = published_runs()
+    cases = all_runs()
     held_out = held_out_errors(cases)
     report_time(cases, held_out)
     report_ranking(cases, held_out)

@@ -1,6 +1,6 @@
 """Continues pre-training from a checkpoint, and exports the result in Hugging Face's form.
 
-The checkpoint comes from `llm.import_ckpt`, or from another run such as rehearse_on_text.py:
+The checkpoint comes from `nemo-overlap import`, or from another run such as rehearse_on_text.py:
 
     python examples/continue_and_export.py CHECKPOINT --data PREFIX --tokenizer NAME --dir /runs
 
@@ -8,11 +8,11 @@ On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launch
 """
 
 import argparse
+import subprocess
 import sys
 from pathlib import Path
 
 import nemo_run as run
-from nemo.collections import llm
 
 from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.recipes import llama31_8b_perf
@@ -25,7 +25,9 @@ def recipe_for(checkpoint: str, data: str, tokenizer: str, folder: Path, **other
 
 def export(folder: Path) -> Path:
     [last] = (folder / "continued/checkpoints").glob("*-last")
-    return llm.export_ckpt(last, target="hf", output_path=folder / "huggingface")
+    command = Path(sys.executable).with_name("nemo-overlap")
+    subprocess.run([command, "export", last, folder / "huggingface"], check=True)
+    return folder / "huggingface"
 
 
 def main() -> None:

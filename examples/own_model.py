@@ -23,9 +23,7 @@ def my_13b(num_nodes: int = 4) -> run.Partial:
         num_attention_heads=40,
         seq_length=8192,
     )
-    strategy = recipe.trainer.strategy
-    strategy.tensor_model_parallel_size, strategy.sequence_parallel = 4, True
-    return with_overlap(recipe)
+    return with_overlap(recipe, layout="auto")
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def _rope_scaling(scaling: Any, kind: str) -> dict[str, Any] | None:
 
 
 def expert_count(config: HfConfig) -> int:
-    experts: int = config.get("num_experts", config.get("num_local_experts", 0))
+    experts: int = config.get("num_experts") or config.get("num_local_experts", 0)
     return experts
 
 

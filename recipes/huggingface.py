@@ -55,7 +55,7 @@ def _shape(config: HfConfig) -> Model:
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
         head_dim=config["head_dim"],
-        ffn=config.get("moe_intermediate_size", config["intermediate_size"]),
+        ffn=config.get("moe_intermediate_size") or config["intermediate_size"],
         vocab=vocab if vocab % 8 == 0 else math.ceil(vocab / 128) * 128,  # so that TP can divide it
         gated_mlp=config["model_type"] != "nemotron",
         experts=expert_count(config),

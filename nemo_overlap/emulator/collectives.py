@@ -20,7 +20,7 @@ _OPERATIONS = {
     "alltoall": "all_to_all",
     "recv": "receive",
 }
-_PREMULTIPLIED_SUM = int(dist.ReduceOp.PREMUL_SUM)
+_PREMULTIPLIED_SUM, _AVERAGE = int(dist.ReduceOp.PREMUL_SUM), int(dist.ReduceOp.AVG)
 _make_premultiplied_sum = dist._make_nccl_premul_sum
 _factors: list[Any] = []
 
@@ -127,10 +127,24 @@ def _run_on_gloo(operator: Any, operation: str, arguments: dict[str, Any]) -> An
         arguments["tensors"] = [tensor.detach().clone() for tensor in arguments["tensors"]]
     if "reduce_op" in arguments and arguments["reduce_op"].op() == _PREMULTIPLIED_SUM:  # gloo lacks it
         _premultiply(arguments)
+    elif operation == "all_reduce" and arguments["reduce_op"].op() == _AVERAGE and _has_integers(arguments):
+        return _average_integers(operator, arguments)
     result = operator(**arguments)
     if operation in ("send", "receive"):
         return _Work(dist.Work.unbox(result).wait).boxed()
     return _finished(result) if streams.on_side_stream() and result is not None else result
+
+
+def _has_integers(arguments: dict[str, Any]) -> bool:
+    return not arguments["tensors"][0].is_floating_point()
+
+
+def _average_integers(operator: Any, arguments: dict[str, Any]) -> Any:
+    """NCCL rounds their mean towards zero, and gloo refuses it."""
+    result = _finished(operator(**arguments | {"reduce_op": torch.classes.c10d.ReduceOp()}))  # a sum
+    for tensor in arguments["tensors"]:
+        tensor.div_(dist.ProcessGroup.unbox(arguments["process_group"]).size(), rounding_mode="trunc")
+    return result
 
 
 def _finished(result: Any) -> Any:

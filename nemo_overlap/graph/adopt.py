@@ -6,11 +6,11 @@ from typing import Any
 
 import nemo_run as run
 from megatron.core.fusions import fused_bias_geglu
-from nemo_overlap.graph.broken_models import has_the_other_quick_gelu
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
 from nemo_overlap.graph.adopt_keys import senseless_keys, write_keys
 from nemo_overlap.graph.adopt_layout import left_to_a_search, searchable, write_layout_keys, write_searched
+from nemo_overlap.graph.broken_models import has_the_other_quick_gelu
 from nemo_overlap.graph.build import hardware_until_the_node_knows
 from nemo_overlap.graph.pieces import as_list, callbacks_of, note_of, require_configs, write_note
 from nemo_overlap.graph.read import read_recipe

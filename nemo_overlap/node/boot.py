@@ -23,6 +23,7 @@ from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, raise_errors, warning
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.rules.environment import script_environment
+from nemo_overlap.plan.rules.host_memory import host_memory_findings
 from nemo_overlap.plan.rules.variables import MANAGED
 
 _HOOK_IN_ANY_COPY = "nemo_overlap/node/site"  # the outer stage may have run from the shipped one
@@ -76,7 +77,7 @@ def boot(task: Task, roster: Roster | None = None, probed: Probe | None = None) 
             roster.call_the_roll(plan.job.startup_timeout_s, say, plan.job.run_dir)
         env, title = plan.env, plan.title
         findings = (*plan.findings, *task_findings.on_slurm(plan.job), *task_findings.in_its_folder(plan.job))
-        findings += tuple(task_findings.in_this_machines_memory(plan))
+        findings += tuple(host_memory_findings(plan))
     else:
         decisions = script_environment(task.request, node.hardware)
         env, findings, title = decisions.env, tuple(decisions.findings), f"a script on {node.hardware.gpu.key}"

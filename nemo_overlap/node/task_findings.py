@@ -6,17 +6,11 @@ from collections.abc import Iterator
 
 from nemo_overlap.node.binding import is_one_rank
 from nemo_overlap.node.checkpoints import whole_checkpoints
-from nemo_overlap.plan.estimate.memory import GIB, estimate_memory
-from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
-from nemo_overlap.plan.findings import Finding, error, warning
-from nemo_overlap.plan.records.hardware import CPU
+from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.sources import find_source
 
 _SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-_LIBRARIES_GIB = 1
-_SCORE_BYTES = 16  # the emulated attention writes out four fp32 matrices
 
 
 def on_slurm(job: Job) -> Iterator[Finding]:
@@ -39,25 +33,6 @@ def in_its_folder(job: Job) -> Iterator[Finding]:
             "not-resumed",
             f"{job.run_dir} holds a run at step {saved[-1].step:,}, but this job is a benchmark, which neither resumes "
             "nor saves. To continue the run, give its data_path and tokenizer again, or its save_every.",
-        )
-
-
-def in_this_machines_memory(plan: Plan) -> Iterator[Finding]:
-    """Checks a job that computes at full size on the emulated GPU, whose every rank holds what a GPU would."""
-    job, layout = plan.job, plan.layout
-    if not (job.full_size and job.is_modelled and plan.ok):
-        return
-    peak_gib = estimate_memory(job, CPU, layout, overlaps_in_force(job, layout, plan.overlap, plan.context)).total_gib
-    scores = layout.tokens_per_micro_batch(job) * job.seq_length * job.model.heads / layout.tp
-    needed_gib = job.gpus_per_node * (peak_gib + _SCORE_BYTES * scores / GIB + _LIBRARIES_GIB)
-    present_gib = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
-    if needed_gib > present_gib:
-        report = error if job.memory_check else warning
-        yield report(
-            "out-of-memory",
-            f"emulate=True computes at full size, for which {job.gpus_per_node} rank(s) need about {needed_gib:.0f} "
-            f"GiB, and this machine has {present_gib:.0f}. Add rehearse=True to train a small model, or try the full "
-            "size without computing, with `nemo-overlap preflight`.",
         )
 
 

@@ -92,7 +92,7 @@ def runs_on_the_cpu(keys: Pins) -> bool:
 
 def _config_of(recipe: Recipe) -> ObservedConfig:
     stated = {name: value for name, value in recipe.model_settings.items() if name in _OBSERVED}
-    dropout = {"attention_dropout": recipe.dropout, "hidden_dropout": recipe.dropout}
+    dropout: dict[str, Any] = {"attention_dropout": recipe.dropout, "hidden_dropout": recipe.dropout}
     return ObservedConfig(**dropout | (stated if recipe.hf_config else {}))
 
 

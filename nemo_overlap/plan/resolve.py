@@ -24,6 +24,7 @@ from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos_bucket_if_faster
 from nemo_overlap.plan.rules.decisions import Decisions
 from nemo_overlap.plan.rules.environment import decide_environment
+from nemo_overlap.plan.rules.host_memory import host_memory_findings
 from nemo_overlap.plan.rules.job_checks import hardware_findings, setting_findings
 from nemo_overlap.plan.rules.layout_validity import layout_errors
 from nemo_overlap.plan.rules.pipeline_overlap import decide_deferral, decide_p2p
@@ -105,7 +106,7 @@ def resolve_before_launch(job: Job, request: Request, inherited_env: Mapping[str
     blend = blend_findings(request.pins[RunOptions.data_path])
     plan = _for_the_jobs_gpu(job, request, inherited_env).with_findings(*blend)
     if job.is_modelled or job.rehearsal:
-        return plan
+        return plan.with_findings(*host_memory_findings(plan))
     message = "There is no estimate for this kind of model, adapter or optimizer, so its memory went unchecked."
     return plan.with_findings(note("memory-unchecked", f"{message} nemo_overlap.preflight(recipe, gpu=...) traces it."))
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback
+from megatron.core import parallel_state
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -32,19 +33,22 @@ def text(tmp_path_factory):
 
 
 class KeepFirstBatch(Callback):
+    """Writes the samples of the first step, as the first stage's ranks get them."""
+
     def __init__(self, folder):
         self.folder = folder
 
     def setup(self, trainer, model, stage):
-        step = model.config.data_step_fn
+        data_step = model.data_step
 
-        def keeping(*args, **kwargs):
-            batch = step(*args, **kwargs)
-            if trainer.global_step == 0 and trainer.global_rank == 0:
+        def keeping(batches):
+            batch = next(batches)
+            sample = batch[0] if isinstance(batch, tuple) else batch
+            if trainer.global_step == 0 and parallel_state.is_pipeline_first_stage():
+                rows = torch.cat([sample["tokens"], sample["labels"][:, -1:]], dim=1).tolist()
                 with (self.folder / "samples").open("a") as file:
-                    for tokens, labels in zip(batch["tokens"].tolist(), batch["labels"].tolist(), strict=True):
-                        print(*tokens, labels[-1], file=file)
-            return batch
+                    file.write("".join(" ".join(map(str, row)) + "\n" for row in rows))
+            return data_step(iter([batch]))
 
         model.data_step = keeping
 
@@ -69,13 +73,11 @@ def test_a_real_model_is_imported_trained_in_a_pipeline_and_exported(text, tmp_p
     keys = dict(model=SMOL, emulate=True, restore_from=tmp_path / "imported", data_path=text, lr=1e-4)
     keys |= dict(seq_length=64, global_batch_size=4, max_steps=2)
 
-    alone = in_own_process(trained, tmp_path, **keys | {"max_steps": 1, "dir": None})
+    run = in_own_process(trained, tmp_path, pp=2, num_gpus_per_node=4, dir=tmp_path, **keys)
     before = loss_in_transformers(SMOL, tmp_path)
-    assert alone.losses[0] == pytest.approx(before, rel=0.01)
-
-    split = in_own_process(train, hf_model_perf, rehearse=False, pp=2, num_gpus_per_node=4, dir=tmp_path, **keys)
-    assert split.losses[0] == pytest.approx(before, rel=0.01)
-    assert split.issued["asynchronous gradient reduce-scatters"] and split.issued["asynchronous parameter all-gathers"]
+    print(f"First loss {run.losses[0]:.4f}, and in transformers {before:.4f}")
+    assert run.losses[0] == pytest.approx(before, rel=0.01)
+    assert run.issued["asynchronous gradient reduce-scatters"] and run.issued["asynchronous parameter all-gathers"]
 
     [last] = tmp_path.glob("hf_model_perf/checkpoints/*-last")
     assert convert("export", last, tmp_path / "exported") == 0

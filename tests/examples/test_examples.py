@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import pytest
 from nemo import lightning as nl
 from nemo.collections import llm
-from nemo.collections.llm.gpt.model.llama import HFLlamaExporter
+from nemo.lightning import io
 
 from nemo_overlap.cli.main import main as nemo_overlap
 from nemo_overlap.recipes import llama3_70b_perf
-from nemo_overlap.rehearsal import stand_in
 from nemo_overlap.rehearsal.data import CountingData
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer, _run_forked
@@ -90,16 +89,8 @@ def test_continue_and_export(on_text, tmp_path, monkeypatch):
     )
     assert continued.losses[0] < 10.3  # an untrained model has ln 50257 = 10.8
 
-    def export_without_this_package():
-        stand_in.install()
-        for name in [name for name in sys.modules if name.startswith("nemo_overlap")]:
-            sys.modules[name] = None
-        # NeMo's exporter expects Transformer Engine's layers, which hold each norm inside the next linear layer.
-        convert = HFLlamaExporter.convert_state
-        HFLlamaExporter.convert_state = lambda self, source, *rest: convert(self, _with_fused_norms(source), *rest)
-        script["export"](tmp_path)
-
-    _run_forked([export_without_this_package])
+    assert script["export"](tmp_path) == tmp_path / "huggingface"
+    _run_forked([partial(_load_without_this_package, next(tmp_path.glob("continued/checkpoints/*-last")))])
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")
@@ -110,12 +101,10 @@ def test_continue_and_export(on_text, tmp_path, monkeypatch):
     assert exported(text.input_ids, labels=text.input_ids).loss < 10.3
 
 
-def _with_fused_norms(model):
-    for layer in model.module.decoder.layers:
-        layer.self_attention.linear_qkv.layer_norm_weight = layer.input_layernorm.weight
-        layer.mlp.linear_fc1.layer_norm_weight = layer.pre_mlp_layernorm.weight
-        del layer.input_layernorm, layer.pre_mlp_layernorm
-    return model
+def _load_without_this_package(checkpoint):
+    for name in [name for name in sys.modules if name.startswith("nemo_overlap")]:
+        sys.modules[name] = None
+    assert isinstance(io.load_context(checkpoint, subpath="model"), llm.LlamaModel)
 
 
 def test_another_tokenizer_than_the_checkpoints_is_refused(on_text, output):

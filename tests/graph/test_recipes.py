@@ -31,7 +31,7 @@ def sizes(recipe):
     return [getattr(recipe.trainer.strategy, f"{name}_parallel_size") for name in names]
 
 
-@pytest.mark.parametrize("name", recipes.__all__)
+@pytest.mark.parametrize("name", recipes.RECIPES)
 def test_a_recipe_is_a_plain_partial_of_nemos_own_model(name):
     recipe, ours = getattr(recipes, name)(), RECIPES[name]
     assert type(recipe) is run.Partial
@@ -46,7 +46,7 @@ def test_a_recipe_is_a_plain_partial_of_nemos_own_model(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in recipes.__all__ if name not in ("llama31_8b_perf", "llama31_70b_perf")]
+    "name", [name for name in recipes.RECIPES if name not in ("llama31_8b_perf", "llama31_70b_perf")]
 )
 def test_every_variant_meets_its_preconditions(name, monkeypatch):
     monkeypatch.setattr("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_: True)

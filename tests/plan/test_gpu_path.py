@@ -9,7 +9,6 @@ import pytest
 from benchmarks.sweep import MEDIAN_BOUND, REAL_DATA, TRACES, WORST_BOUND
 from nemo_overlap.plan.estimate.memory import estimate_stage_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
-from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.records.hardware import GPUS
@@ -144,5 +143,4 @@ def test_what_a_rehearsal_needs_the_emulator_for():
     assert (rehearsal(tp=2).settings["tp_comm_overlap"], rehearsal(tp=2).companions) == (False, {})
     assert rehearsal(tp=2, emulate=True).settings["tp_comm_overlap"]
     assert rehearsal(emulate=True).companions == plan_of().companions
-    with pytest.raises(JobError, match="Add rehearse=True"):
-        rehearsal(rehearse=False, emulate=True)
+    assert rehearsal(rehearse=False, emulate=True).job.model == plan_of().job.model

@@ -94,9 +94,9 @@ def test_another_recipe_that_saves_is_warned_too():
     ("job", "setting", "generous"),
     [
         (dict(name="nemotron3_22b", gpu="h200"), "defer_embedding_wgrad_compute", True),
-        (dict(name="gpt3_5b", gpu="h200", num_nodes=16, seq_length=131072), "tp_comm_overlap", True),
+        (dict(name="gpt3_5b", gpu="b200", num_nodes=16, seq_length=262144), "tp_comm_overlap", True),
         (dict(name="nemotron4_340b", gpu="b200"), "cuda_graphs", True),
-        (dict(name="gpt3_5b", gpu="h200"), "micro_batch_size", 8),
+        (dict(name="gpt3_5b", gpu="b200", seq_length=8192), "micro_batch_size", 4),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

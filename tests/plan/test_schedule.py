@@ -74,7 +74,7 @@ def test_a_rate_with_the_wrong_exponent():
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        (dict(restore_from="hf://meta-llama/Llama-3.1-70B", **REAL), "llm.import_ckpt"),
+        (dict(restore_from="hf://meta-llama/Llama-3.1-70B", **REAL), "nemo-overlap import meta-llama"),
         (dict(restore_from="s3://bucket/weights", **REAL), "Copy the checkpoint"),
         (dict(wandb_project="team/project"), "WANDB_ENTITY"),
         (dict(tokens="200G"), "such as 500M, 200B"),

@@ -140,3 +140,26 @@ def test_mfu_is_of_the_precision_in_use():
 )
 def test_no_estimate_without_a_basis(job, gpu):
     assert step(job, gpu, **USUAL) is None
+
+
+def test_a_window_saves_attention_only_on_longer_sequences():
+    def gain(tokens):
+        job = replace(LLAMA, seq_length=tokens)
+        windowed = replace(job, model=replace(job.model, window=4096, windowed_layers=job.model.layers))
+        return step(job, tp=8).compute_s / step(windowed, tp=8).compute_s
+
+    assert gain(4096) == 1
+    assert gain(131072) > 2
+
+
+def test_deepseek_has_its_published_size_and_flops():
+    case = next(case for case in newer_runs() if case.row["note"] == "w/o MTP")
+    flops = 1e12 * float(case.row["tflops_per_gpu"]) / float(case.row["tokens_per_s_per_gpu"])
+    assert case.job.model.parameters == pytest.approx(671e9, rel=0.002)
+    assert model_flops_per_token(case.job.model, 4096) == pytest.approx(flops, rel=0.01)
+
+
+def test_real_text_loads_experts_unevenly_unless_they_drop_tokens():
+    even = step(replace(MIXTRAL, synthetic_data=True), ep=8).compute_s
+    assert step(replace(MIXTRAL, config=ObservedConfig(moe_pad_expert_input_to_capacity=True)), ep=8).compute_s == even
+    assert step(MIXTRAL, ep=8).compute_s > 1.1 * even

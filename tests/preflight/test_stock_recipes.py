@@ -7,6 +7,8 @@ import pytest
 from nemo.collections import llm
 from nemo.lightning.pytorch.callbacks.pytorch_profiler import PytorchProfilerCallback
 
+from benchmarks import shapes
+from nemo_overlap import check, with_overlap
 from nemo_overlap.preflighting.failure import explain_failure
 from tests.support.plans import codes, message
 
@@ -85,10 +87,9 @@ def test_a_short_epoch_a_ramp_and_a_profiler_pass_and_write_nothing(preflight, t
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("name", ["deepseek_v2_lite", "gemma_2b"])
-def test_what_the_emulator_lacks_is_not_the_jobs_fault(preflight, name):
-    recipe = getattr(llm, name).pretrain_recipe()
-    result = preflight(recipe, gpu="h100")
+@pytest.mark.parametrize("make", [llm.gemma_2b.pretrain_recipe, llm.recipes.llama_embedding_1b.finetune_recipe])
+def test_what_the_emulator_lacks_is_not_the_jobs_fault(preflight, make):
+    result = preflight(make(), gpu="h100")
     assert (result.verdict, codes(result, "error")) == ("undecided", set())
 
 
@@ -104,3 +105,30 @@ def test_a_model_with_norms_on_queries_and_keys_and_an_unfused_gate_is_estimated
     assert result.ok, result.findings
     [rank] = result.ranks
     assert rank.estimated_memory_gib == pytest.approx(rank.peak_memory_gib, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("shared experts", "dense layers, every second", "latent attention, TP 2, PP 2", "sliding window"),
+        *("LoRA, TP 2, PP 2", "recompute of moe", "recompute of mla_up_proj and mlp"),
+    ],
+)
+def test_each_kind_of_layer_is_estimated(preflight, name):
+    """`make sweep` traces the other cases."""
+    result = preflight(shapes.CASES[name](), gpu="h100")
+    assert result.ok, result.findings
+    assert max(map(abs, shapes.misses(result))) <= shapes.BOUND
+
+
+def test_a_searched_layout_of_a_stock_recipe_steps(preflight):
+    result = preflight(with_overlap(llm.mistral_nemo_12b.pretrain_recipe(), layout="auto"), gpu="h100")
+    assert result.ok, result.findings
+    assert result.plan.origins["pp"] == "estimated"
+
+
+def test_the_published_run_of_qwen3_235b_fits_only_with_its_recompute():
+    recipe = shapes.published_qwen()
+    assert check(recipe, gpu="h100").ok
+    recipe.model.config.recompute_modules = ["core_attn"]
+    assert codes(check(recipe, gpu="h100"), "error") == {"out-of-memory"}

@@ -97,7 +97,7 @@ def test_generated_parts_are_current(page, content):
 
 def test_every_finding_code_has_a_line_and_every_line_a_code():
     source = "".join(
-        path.read_text() for folder in ("nemo_overlap", "plugins") for path in (ROOT / folder).rglob("*.py")
+        path.read_text() for folder in ("nemo_overlap", "plugins", "recipes") for path in (ROOT / folder).rglob("*.py")
     )
     calls = r"(?:error|warning|note|report|fall_back|[oO]bstacle|_fault|refuse|warning\))\(\s*"
     raised = set(re.findall(calls + r'"([a-z0-9-]+)",', source))

@@ -6,11 +6,11 @@ from tests.support.plans import codes, keys_of, message, plan_of, published
 
 pytestmark = pytest.mark.quick
 
-MODELS = [name.removesuffix("_perf") for name in recipes.__all__]
+MODELS = [name.removesuffix("_perf") for name in RECIPES]
 
 
 def test_every_recipe_is_exported():
-    assert set(recipes.__all__) == set(RECIPES)
+    assert set(recipes.__all__) == {*RECIPES, "hf_model_perf"}
 
 
 @pytest.mark.parametrize("row", published("recommended_layouts.csv"), ids=lambda r: "-".join(list(r.values())[:4]))
