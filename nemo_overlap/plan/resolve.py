@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.estimate.accuracy import accuracy_for
 from nemo_overlap.plan.estimate.margin import spare_gib, with_asked_margin_only
-from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory
+from nemo_overlap.plan.estimate.memory import can_estimate, estimate_memory, fits
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.estimate.run import estimate_run
 from nemo_overlap.plan.estimate.step_time import estimate_step
@@ -15,11 +15,11 @@ from nemo_overlap.plan.records.hardware import CPU, GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import ObservedConfig
-from nemo_overlap.plan.records.pins import Why
+from nemo_overlap.plan.records.pins import Pins, Why
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.plan.records.setting import settings_of
+from nemo_overlap.plan.records.setting import settings_of, values_by_name
 from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos_bucket_if_faster
 from nemo_overlap.plan.rules.decisions import Decisions
@@ -118,7 +118,11 @@ def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, st
         return resolve(job, Hardware(GPUS[job.gpu], inherited_env=inherited_env or {}), request)
 
     nodes = [Hardware(gpu, inherited_env=inherited_env or {}) for gpu in GPUS.values()]
-    plans = [resolve(with_asked_margin_only(job), node, request, advise=False) for node in nodes]  # the quickest
+    if _has_a_bad_schedule(job, request):  # no GPU is to blame
+        return resolve(job, nodes[0], request)
+    plans: list[Plan] = []
+    for node in nodes:
+        plans.append(_plan_that_tells(with_asked_margin_only(job), node, request, plans))
     unable: dict[str, list[str]] = {}
     for plan in plans:
         if not plan.ok:
@@ -131,6 +135,22 @@ def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, st
         return able.with_findings(note("gpu-auto", f"{message} The job cannot run on {names}." if unable else message))
     advised = resolve(job, nodes[0], request)
     return advised.with_findings(error("no-gpu-can-run", f"No known GPU can run this: {names}."))
+
+
+def _has_a_bad_schedule(job: Job, request: Request) -> bool:
+    decisions = Decisions(request)
+    decide_schedule(job.configured_with(request.pins), decisions)
+    return any(finding.level == "error" for finding in decisions.findings)
+
+
+def _plan_that_tells(job: Job, node: Hardware, request: Request, earlier: list[Plan]) -> Plan:
+    """Shows whether the job can run. A search may take half a second, so other GPUs' layouts are tried first."""
+    for layout in dict.fromkeys(plan.layout for plan in earlier if plan.ok and (job.variants or job.searches)):
+        pinned = request.with_fallbacks(Pins.named(values_by_name(layout)).only(settings_of(Layout)).without_none())
+        plan = resolve(job, node, pinned, advise=False)
+        if plan.ok and plan.predicted.memory and fits(plan.predicted.memory, node.gpu):
+            return plan
+    return resolve(job, node, request, advise=False)
 
 
 def _decide_layout(job: Job, hardware: Hardware, decisions: Decisions, advise: bool) -> tuple[Layout, bool]:

@@ -12,9 +12,12 @@ from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import KEYS, STATE, user_pins
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.recipe import Recipe
 from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.plan.resume import ResumeState, resolve_resumed
 from nemo_overlap.recipes import RECIPES
+from nemo_overlap.recipes._hf_config import parse_hf_config
+from nemo_overlap.recipes.huggingface import recipe_from_config
 from nemo_overlap.report.runs import Run
 
 
@@ -48,16 +51,25 @@ class Changes:
     def _resumed(self) -> ResumeState | None:
         return read_resume_state(self._run.folder, self._checkpoint) if self._run and self._checkpoint else None
 
+    @cached_property
+    def _recipe(self) -> Recipe | None:
+        if not (self._run and self._run.hf_config):
+            return RECIPES.get(self.plan.recipe) if self.plan else None
+        try:
+            return recipe_from_config(parse_hf_config(self._run.hf_config, self._run.folder))
+        except JobError:
+            return None
+
     def _plan_with(self, change: dict[str, Any]) -> Plan | None:
         had = self.plan
-        if had is None or had.recipe not in RECIPES or had.gpu not in GPUS:
+        if had is None or self._recipe is None or had.gpu not in GPUS:
             return None
         keys = {name: value for name, value in had.layout.items() if name in KEYS}
         keys |= {"gpu": had.gpu, "num_nodes": had.num_nodes, "num_gpus_per_node": had.num_gpus_per_node}
         if self._checkpoint:
             keys |= {"dir": str(self._checkpoint), "save_every": 1}  # a run that saves keeps memory to spare
         try:
-            job, request = describe(RECIPES[had.recipe], user_pins(keys | change))
+            job, request = describe(self._recipe, user_pins(keys | change))
             plan = resolve_resumed(job, Hardware(GPUS[had.gpu]), request, self._resumed)
         except JobError:
             return None

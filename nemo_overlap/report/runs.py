@@ -57,6 +57,7 @@ class _Versioned(msgspec.Struct):
 
 class _Record(msgspec.Struct):
     plan: Planned
+    hf_config: dict[str, Any] | None = None
 
 
 class Row(NamedTuple):
@@ -75,6 +76,7 @@ class Run:
     folder: str
     plan: Planned | None
     outcome: Outcome | None
+    hf_config: dict[str, Any] | None = None
 
     @property
     def title(self) -> str:
@@ -126,4 +128,5 @@ def read_run(folder: Path) -> tuple[Run, list[Finding]]:
         return None
 
     record = read(RECORD_FILE, _Record, newest=2)
-    return Run(str(folder), record.plan if record else None, read(OUTCOME_FILE, Outcome, newest=1)), findings
+    plan, hf_config = (record.plan, record.hf_config) if record else (None, None)
+    return Run(str(folder), plan, read(OUTCOME_FILE, Outcome, newest=1), hf_config), findings

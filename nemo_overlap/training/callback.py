@@ -173,7 +173,7 @@ class CommOverlapCallback(Callback):
             recording.leave_record_in_place()
             note, node, _ = self._before
             configs = live_configs(trainer, pl_module)
-            self._record = recording.make_record(self.plan, configs, note.keys, node.probe if node else None, loaded)
+            self._record = recording.make_record(self.plan, configs, note, node.probe if node else None, loaded)
             if not trainer.ckpt_path:  # a job that fails to resume must leave the run's record as it was
                 self._save_record(trainer)
 

@@ -34,6 +34,7 @@ from nemo_overlap.training import data_order
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.continuity import blend_of, changes_between, describe_trainer
 from nemo_overlap.training.rates import Rates, live_rates
+from nemo_overlap.training.recipe_note import RecipeNote
 from nemo_overlap.training.saving import SaveByStep
 from nemo_overlap.training.schedule_fields import in_our_terms
 
@@ -57,18 +58,19 @@ def leave_record_in_place() -> None:
     AppState().files_to_move = [path for path in AppState().files_to_move or () if Path(path).name != RECORD_FILE]
 
 
-def make_record(plan: Plan, configs: NemoConfigs, keys: Pins, probe: Probe | None, loaded: Rates) -> Record:
+def make_record(plan: Plan, configs: NemoConfigs, note: RecipeNote, probe: Probe | None, loaded: Rates) -> Record:
     """Describes a trainer that is about to take its first step. `loaded` has the rates that its checkpoint had.
 
     Of the environment it holds only the plan's variables, so no token or key gets into it.
     """
-    planned = plan.to_dict()
+    planned, keys = plan.to_dict(), note.keys
     # A plan does not show what is unset. A resumed run must know that it was.
     planned["layout"] |= {setting.name: None for setting in settings_of(Layout) if setting.of(plan.layout) is None}
     record = {
         "plan": planned,
         "mathematics": _mathematics(plan, configs, keys),
         **describe_trainer(plan.job, configs),
+        "hf_config": note.hf_config,
         RunOptions.restore_from.name: keys[RunOptions.restore_from],
         "retention": _retention(configs.trainer, keys),
         "hardware": probe.to_dict() if probe else None,

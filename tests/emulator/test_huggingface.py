@@ -11,6 +11,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from nemo_overlap.cli.main import main as nemo_overlap
+from nemo_overlap.node.run_record import read_record
 from nemo_overlap.recipes import hf_model_perf
 from tests.support.commands import ROOT
 from tests.support.emulated import in_own_process
@@ -78,6 +79,7 @@ def test_a_real_model_is_imported_trained_in_a_pipeline_and_exported(text, tmp_p
     print(f"First loss {run.losses[0]:.4f}, and in transformers {before:.4f}")
     assert run.losses[0] == pytest.approx(before, rel=0.01)
     assert run.issued["asynchronous gradient reduce-scatters"] and run.issued["asynchronous parameter all-gathers"]
+    assert read_record(tmp_path / "hf_model_perf")["hf_config"]["num_hidden_layers"] == 30
 
     [last] = tmp_path.glob("hf_model_perf/checkpoints/*-last")
     assert convert("export", last, tmp_path / "exported") == 0

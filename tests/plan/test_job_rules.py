@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.resolve import resolve_before_launch
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import codes, keys_of, message, plan_of, published
@@ -114,6 +117,18 @@ def test_auto_names_the_gpus_that_cannot_run_the_job():
     assert (plan.ok, plan.gpu) == (True, "h100")
     assert "a100, a100-40gb" in message(plan, "gpu-auto")
     assert before_launch("llama3_8b_perf", precision="mxfp8").gpu == "b200"
+
+
+def test_auto_judges_each_gpu_as_a_job_for_that_gpu_is_judged():
+    keys = dict(num_nodes=2, num_gpus_per_node=8)
+    said = message(before_launch("llama3_70b_perf", **keys), "gpu-auto").partition("cannot run on")[2]
+    unable = {gpu for gpu in GPUS if not before_launch("llama3_70b_perf", gpu=gpu, **keys).ok}
+    assert unable and set(re.findall(r"[\w-]+", said)) & set(GPUS) == unable
+
+
+def test_auto_blames_no_gpu_for_a_bad_schedule():
+    plan = before_launch("llama3_8b_perf", lr=1e-4, min_lr=1e-3)
+    assert not plan.ok and "no-gpu-can-run" not in codes(plan)
 
 
 def test_auto_refuses_a_job_that_no_gpu_can_run():

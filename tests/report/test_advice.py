@@ -6,8 +6,13 @@ import shutil
 
 import pytest
 
+from nemo_overlap.plan.from_keys import describe
+from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.resolve import resolve_before_launch
+from nemo_overlap.recipes.huggingface import recipe_for_model
 from tests.status.folders import attempt_in
 from tests.support.commands import ROOT
+from tests.support.hf_models import LLAMA_13B, saved_config
 from tests.support.plans import plan_of
 
 pytestmark = pytest.mark.quick
@@ -15,9 +20,9 @@ pytestmark = pytest.mark.quick
 GROUPS = {"pp": "PIPELINE_MODEL_PARALLEL_GROUP", "tp": "TENSOR_MODEL_PARALLEL_GROUP"}
 
 
-def advice_for(traces, report, kind, plan=None):
+def advice_for(traces, report, kind, plan=None, **more):
     if plan:
-        (traces.folder / "overlap_run.json").write_text(json.dumps({"format": 2, "plan": plan.to_dict()}))
+        (traces.folder / "overlap_run.json").write_text(json.dumps({"format": 2, "plan": plan.to_dict(), **more}))
     traces.write("traces/rank0.json", [traces.event("gemm", 0, 10), traces.nccl(10, 20, GROUPS[kind])])
     return report(traces.folder)["said"]["exposed-communication"]
 
@@ -49,3 +54,10 @@ def test_a_failed_run_is_sent_to_status(tmp_path, report):
     said = report(tmp_path)["said"]
     assert list(said) == ["run-failed"]
     assert said["run-failed"].endswith(f"nemo-overlap status {tmp_path}")
+
+
+def test_advice_for_a_hugging_face_model_is_planned_with_its_config(traces, report, tmp_path):
+    recipe = recipe_for_model(saved_config(tmp_path, LLAMA_13B))
+    plan = resolve_before_launch(*describe(recipe, user_pins(dict(gpu="h100", tp=2, pp=2, vp=2))))
+    assert "a larger vp" in advice_for(traces, report, "pp", plan)
+    assert "vp=3" in advice_for(traces, report, "pp", plan, hf_config=recipe.hf_config)  # 40 layers and both ends
