@@ -66,6 +66,7 @@ def parse_hf_config(stated: dict[str, Any], source: str) -> HfConfig:
     if not isinstance(kind, str) or kind not in FAMILIES:
         message = f"model_type={kind!r:.80} is not one of {', '.join(FAMILIES)}."
         raise JobError(_refusal(source, f"{message} Give NeMo's own recipe for it to with_overlap(layout='auto')."))
+    as_spelt = {} if stated.get("rope_scaling") else {"rope_scaling": "rope_parameters"}
     family, stated = FAMILIES[kind], _in_one_spelling(stated)
     config: HfConfig = {"model_type": kind}
     problems = list(_fields_beyond_nemo(stated, family))
@@ -74,7 +75,8 @@ def parse_hf_config(stated: dict[str, Any], source: str) -> HfConfig:
         try:
             config[name] = _parse(name, value, kind)
         except ValueError as rule:
-            problems.append(f"{name}={value!r:.120} {rule}." if name in stated else f"{name} is missing. State it.")
+            wrong = f"{as_spelt.get(name, name)}={value!r:.120} {rule}."
+            problems.append(wrong if name in stated else f"{name} is missing. State it.")
     if not problems:
         config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
         config["head_dim"] = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
@@ -137,7 +139,7 @@ def _rope_scaling(scaling: Any, kind: str) -> dict[str, Any] | None:
     if method != "linear" and (method, kind) != ("llama3", "llama"):
         raise ValueError(
             "is beyond NeMo, which scales positions only linearly, or as llama3 in a Llama. To train at the model's "
-            "original length, remove the field from a copy of config.json"
+            "original length, set its rope_type to 'default' in a copy of config.json"
         )
     fields = _LLAMA3_SCALING if method == "llama3" else ("factor",)
     try:

@@ -39,6 +39,7 @@ _QWEN_EXPERTS |= {"moe_intermediate_size": 768, "norm_topk_prob": False, "router
 _SWIGLU = {"hidden_act": "silu", "partial_rotary_factor": 1}
 # Without use_sliding_window, which is refused like any other field that we do not know, these two say nothing.
 _OF_QWEN = _SWIGLU | {"sliding_window": ANY_VALUE, "max_window_layers": ANY_VALUE}
+_OF_QWEN3 = _OF_QWEN | {"use_qk_norm": True}
 
 FAMILIES = {
     "llama": Family("LlamaModel", "LlamaConfig", "LlamaForCausalLM", _LLAMA, _SWIGLU),
@@ -46,9 +47,9 @@ FAMILIES = {
     "mixtral": Family("MixtralModel", "MixtralConfig8x7B", "MixtralForCausalLM", _MIXTRAL, _SWIGLU),
     "nemotron": Family("NemotronModel", "NemotronConfig", "NemotronForCausalLM", _NEMOTRON, {"hidden_act": "relu2"}),
     "qwen2": Family("Qwen2Model", "Qwen2Config", "Qwen2ForCausalLM", _QWEN, _OF_QWEN),
-    "qwen3": Family("Qwen3Model", "Qwen3Config", "Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _OF_QWEN),
+    "qwen3": Family("Qwen3Model", "Qwen3Config", "Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _OF_QWEN3),
     "qwen3_moe": Family(
-        "Qwen3Model", "Qwen3Config30B_A3B", "Qwen3MoeForCausalLM", _QWEN_EXPERTS, _OF_QWEN | {"decoder_sparse_step": 1}
+        "Qwen3Model", "Qwen3Config30B_A3B", "Qwen3MoeForCausalLM", _QWEN_EXPERTS, _OF_QWEN3 | {"decoder_sparse_step": 1}
     ),
 }
 
@@ -61,5 +62,5 @@ NOT_OF_THE_ARCHITECTURE = {
     *("max_length", "min_length", "max_new_tokens", "do_sample", "early_stopping", "num_beams", "num_beam_groups"),
     *("temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "length_penalty", "num_return_sequences"),
     *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "cache_implementation"),
-    *("max_sequence_length", "chunk_size_feed_forward"),
+    *("max_sequence_length", "seq_length", "chunk_size_feed_forward"),
 }

@@ -7,7 +7,8 @@ from nemo_overlap.plan.rules.variables import MANAGED
 from tests.support.driver import Driver
 
 # The modules of each of these folders share one costly fixture: a Slurm cluster, or a process that has imported NeMo.
-SHARE_A_WORKER = ("tests/slurm", "tests/preflight")
+# The emulator's tests start up to eight ranks, and two of them at once would starve each other.
+SHARE_A_WORKER = ("tests/slurm", "tests/preflight", "tests/emulator")
 
 
 @pytest.hookimpl(tryfirst=True)

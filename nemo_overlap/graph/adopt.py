@@ -59,7 +59,13 @@ def with_overlap(recipe: Any, layout: str | None = None, **keys: Any) -> Any:
     if note_of(recipe).name and of_the_graph:
         message = f"{note_of(recipe).name} takes {of_the_graph} itself. Give that to the factory."
         raise JobError(error("setting-has-no-target", message))
-    searches = layout is not None and not note_of(recipe).name
+    searches = layout is not None
+    if note_of(recipe).name and searches:
+        message = (
+            f"{note_of(recipe).name} already gets its layout on the compute node. Drop layout='auto'; "
+            "`nemo-overlap search` lists other layouts, with the keys that give each."
+        )
+        raise JobError(error("setting-has-no-target", message))
     if searches or of_the_graph:
         _adopt(copy.deepcopy(recipe), pins, searches)  # so that a refusal leaves the recipe whole
     _adopt(recipe, pins, searches)
@@ -82,20 +88,25 @@ def _take_keys(recipe: Any, keys: Pins) -> None:
     if runs_on_the_cpu(note.keys):
         message = f"The recipe has become a rehearsal, and cannot take {keys} now. Give all keys in one call."
         raise JobError(error("bad-value", message))
-    keys = note.keys.only([*settings_of(RunOptions), *NOTED_OF_THE_JOB]) | keys  # some share a part with the new ones
+    run_keys = keys.without(settings_of(Layout))
+    if note.took_run_keys and run_keys:  # keys share parts of the recipe, which are written whole
+        message = f"{run_keys} could undo the keys that with_overlap has already written. Give all keys in one call."
+        raise JobError(error("bad-value", message))
     job = keys.laid_over(read_recipe(recipe, Pins()).job)
     job = replace(
         job, rehearsal=runs_on_the_cpu(keys), synthetic_data=job.synthetic_data and RunOptions.data_path not in keys
     )
     raise_errors(list(senseless_keys(recipe, job, keys)))
     noted = keys.only([*settings_of(RunOptions), *settings_of(Layout), *NOTED_OF_THE_JOB])
-    write_note(recipe, replace(note, keys=note.keys | noted, searched=None if job.rehearsal else note.searched))
+    note = replace(note, keys=note.keys | noted, took_run_keys=note.took_run_keys or bool(run_keys))
+    write_note(recipe, replace(note, searched=None) if job.rehearsal else note)
     if job.rehearsal:
         from nemo_overlap.graph.adopt_rehearsal import rehearse  # a GPU run never loads the CPU stand-in
 
         rehearse(recipe, job, keys)
     else:
-        write_keys(recipe, job, keys)
+        if run_keys:
+            write_keys(recipe, job, keys)
         write_layout_keys(recipe, job, keys)
 
 

@@ -98,6 +98,8 @@ def _write_sizes_and_data(graph: Any, job: Job, keys: Pins) -> None:
     options, data = keys.laid_over(RunOptions()), graph.data
     if options.tokenizer:
         data.tokenizer = parts.tokenizer_for(job, options.tokenizer)
+        if get(graph, "tokenizer") == "model":  # NeMo would put the checkpoint's in its place
+            graph.tokenizer = "data"
     if options.data_path:
         graph.data = parts.data_module(job, options, data.tokenizer)
         fdl.assign(graph.data, **{name: get(data, name) for name in ("global_batch_size", "micro_batch_size")})
@@ -139,7 +141,7 @@ def _write_schedule(graph: Any, job: Job, keys: Pins) -> None:
         if (kept[Schedule.warmup_steps] or 0) >= (planned[Schedule.max_steps] or 0):
             kept = kept.without([Schedule.warmup_steps])
     schedule = schedule_pins(replace(job, recipe_lr=1), Request(kept | asked)).laid_over(Schedule())
-    write_schedule(schedule, configs)
+    write_schedule(schedule if Schedule.validate_every in asked else replace(schedule, validate_every=None), configs)
     trainer = configs.trainer
     if is_a(configs.data, llm.MockDataModule) and schedule.max_steps and has(configs.data, "num_train_samples"):
         needed = schedule.max_steps * job.global_batch_size

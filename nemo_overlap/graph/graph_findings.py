@@ -68,15 +68,18 @@ def _vocabulary_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
 
 
 def _fine_tuning_errors(configs: NemoConfigs) -> Iterator[Finding]:
-    if not is_a(configs.data, llm.FineTuningDataModule) or (configs.read(*Layout.cp.targets) or 1) == 1:
+    if not is_a(configs.data, llm.FineTuningDataModule):
         return
-    averages = configs.read(*RecipeSettings.average_in_collective.targets)
-    if averages or not get(configs.config, "calculate_per_token_loss"):
-        message = (
-            "In fine-tuning with CP, all of a rank's tokens can be masked, so NeMo insists on a loss for each token. "
-            "Set model.config.calculate_per_token_loss=True and trainer.strategy.ddp.average_in_collective=False."
-        )
-        yield error("cp-fine-tuning", message)
+    packed_length = get(get(configs.data, "packed_sequence_specs"), "packed_sequence_size", 0)
+    if packed_length > 0 and (size := configs.read(*Layout.micro_batch_size.targets)) > 1:
+        message = f"NeMo takes packed sequences one at a time, and micro_batch_size is {size}."
+        yield error("packed-micro-batch", f"{message} Set it to 1, and pack longer sequences for more tokens.")
+    needed = [] if get(configs.config, "calculate_per_token_loss") else ["model.config.calculate_per_token_loss=True"]
+    if configs.read(*RecipeSettings.average_in_collective.targets):
+        needed.append("trainer.strategy.ddp.average_in_collective=False")
+    if needed and (configs.read(*Layout.cp.targets) or 1) > 1:
+        message = "In fine-tuning with CP, all of a rank's tokens can be masked, so NeMo needs a loss for each token."
+        yield error("cp-fine-tuning", f"{message} Set {' and '.join(needed)}.")
 
 
 def _strategy_findings(configs: NemoConfigs) -> Iterator[Finding]:

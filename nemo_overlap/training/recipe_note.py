@@ -22,6 +22,7 @@ class RecipeNote:
     # After `with_overlap(layout="auto")`: the settings that the node chooses, with the values that the graph has now.
     searched: dict[str, Any] | None = None
     own_layout: dict[str, Any] | None = None  # and the values that the recipe had
+    took_run_keys: bool = False  # `with_overlap` has written keys beyond those of the layout
 
     @property
     def recipe(self) -> Recipe:
@@ -40,6 +41,7 @@ class RecipeNote:
             "hf_config": self.hf_config,
             "searched": self.searched,
             "own_layout": self.own_layout,
+            "took_run_keys": self.took_run_keys or None,
         }
         return {name: value for name, value in stored.items() if value is not None}
 
@@ -47,4 +49,4 @@ class RecipeNote:
     def from_dict(cls, stored: dict[str, Any]) -> "RecipeNote":
         name, keys, task = stored.get("name", ""), Pins.named(stored.get("keys", {})), stored.get("task", "")
         later = {entry: stored.get(entry) for entry in ("hf_config", "searched", "own_layout")}
-        return cls(name, keys, stored.get("yours"), task, **later)
+        return cls(name, keys, stored.get("yours"), task, **later, took_run_keys=stored.get("took_run_keys", False))

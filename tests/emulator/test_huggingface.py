@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from nemo_overlap.cli.main import main as nemo_overlap
 from nemo_overlap.node.run_record import read_record
 from nemo_overlap.recipes import hf_model_perf
+from nemo_overlap.recipes.huggingface import recipe_for_model
 from tests.support.commands import ROOT
 from tests.support.emulated import in_own_process
 from tests.support.hf_models import FAMILIES, SMALL
@@ -110,6 +111,7 @@ def test_each_family_computes_what_transformers_does(family, text, tmp_path):
     assert not list(last.rglob("*.safetensors"))  # which lie beside the tokenizer
     assert convert("export", last, tmp_path / "exported") == 0
     assert loss_in_transformers(tmp_path / "exported", tmp_path) == pytest.approx(expected, rel=1e-4)
+    assert recipe_for_model(tmp_path / "exported").model == recipe_for_model(source).model
 
 
 def test_weights_that_do_not_match_their_config_are_refused_and_nothing_is_left(tmp_path, capfd):

@@ -204,3 +204,41 @@ def test_a_stock_recipe_saves_and_resumes(tmp_path):
     second = run_recipe(with_overlap(llama(), max_steps=6, **keys))
     assert (len(first.losses), len(second.losses)) == (4, 2)
     assert {path.name.partition("-")[0] for path in tmp_path.glob("*/checkpoints/step=*")} == {"step=6"}
+
+
+def test_a_second_call_undoes_nothing():
+    recipe = with_overlap(llama(), name="first", dir="/runs", save_every=10, lr_schedule="constant")
+    recipe.log.name, recipe.log.ckpt.every_n_train_steps = "mine", 500
+    with_overlap(recipe, tp=2, bucket_size="64M", layout="auto")
+    assert (recipe.log.name, recipe.log.ckpt.every_n_train_steps) == ("mine", 500)
+    assert recipe.trainer.strategy.tensor_model_parallel_size == 2
+    for keys in (dict(lr=1e-4), dict(rehearse=True)):
+        with pytest.raises(JobError, match="Give all keys in one call"):
+            with_overlap(recipe, **keys)
+
+
+def test_our_own_recipe_refuses_a_search_that_it_would_not_make():
+    with pytest.raises(JobError, match="Drop layout='auto'"):
+        with_overlap(llama3_8b_perf(), layout="auto")
+
+
+def test_in_fine_tuning_a_key_changes_what_it_names_and_no_more():
+    stock = llm.llama3_8b.finetune_recipe()
+    recipe = with_overlap(copy.deepcopy(stock), lr=2e-5, tokenizer="/tokenizer")
+    assert recipe.trainer.limit_val_batches == stock.trainer.limit_val_batches
+    assert (stock.tokenizer, recipe.tokenizer) == ("model", "data")
+
+
+def test_packed_sequences_are_refused_a_larger_micro_batch_as_nemo_does():
+    recipe = with_overlap(llm.llama3_8b.finetune_recipe(packed_sequence=True), global_batch_size=16)
+    assert "packed-micro-batch" not in codes(check(recipe, gpu="h100"))
+    assert "packed-micro-batch" in codes(check(with_overlap(recipe, micro_batch_size=2), gpu="h100"), "error")
+    with pytest.raises(ValueError, match="Micro batch size should be 1"):
+        fdl.build(recipe.data)
+
+
+def test_the_way_to_fine_tune_with_cp_names_only_fields_that_the_recipe_has():
+    recipe = with_overlap(llm.llama3_8b.finetune_recipe(), cp=2)
+    assert message(check(recipe, gpu="h100"), "cp-fine-tuning").endswith("calculate_per_token_loss=True.")
+    recipe.model.config.calculate_per_token_loss = True
+    assert check(recipe, gpu="h100").ok

@@ -15,6 +15,7 @@ from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.resolve import resolve_before_launch
 from nemo_overlap.recipes.huggingface import recipe_for_model
 from tests.support.hf_models import FAMILIES, LLAMA_13B, QWEN3_235B, SMALL, saved_config
+from tests.support.plans import message
 
 pytestmark = pytest.mark.quick
 
@@ -64,6 +65,27 @@ def test_a_model_gets_a_layout_for_each_gpu(fields, billions, tmp_path):
 def test_what_nemo_could_not_follow_is_refused_by_name(family, field, value, tmp_path):
     with pytest.raises(JobError, match=rf"unsupported-model.*{field}="):
         recipe_for_model(saved_config(tmp_path, SMALL | FAMILIES[family] | {field: value}))
+
+
+@pytest.mark.parametrize("field", ["rope_scaling", "rope_parameters"])
+def test_following_the_refusal_of_yarn_keeps_the_rotary_base(field, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
+    config = SMALL | FAMILIES["qwen3"] | {"use_qk_norm": True, "rope_theta": 1e6 if field == "rope_scaling" else 1}
+    with pytest.raises(JobError, match=f"{field}=.*set its rope_type to 'default'"):
+        recipe_for_model(saved_config(tmp_path, config | {field: yarn}))
+    followed = recipe_for_model(saved_config(tmp_path, config | {field: yarn | {"rope_type": "default"}}))
+    assert followed.model_settings["rotary_base"] == 1e6
+
+
+def test_advice_names_only_values_that_work(tmp_path):
+    nine_heads = dict(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3)
+    saved_config(tmp_path, SMALL | nine_heads | dict(model_type="llama"))
+    assert message(plan_for(tmp_path, gpu="h100", tp=2), "heads-by-tp").endswith("choose tp from 1.")
+
+    saved_config(tmp_path, LLAMA_13B | dict(model_type="mistral", num_key_value_heads=8))
+    keys = dict(gpu="h100", seq_length="32k", cp=8)
+    assert "cp_algorithm=ulysses" in message(plan_for(tmp_path, cp_algorithm="ring", **keys), "cp-attention")
+    assert plan_for(tmp_path, cp_algorithm="ulysses", **keys).ok
 
 
 def test_a_size_is_never_guessed(tmp_path):

@@ -108,6 +108,8 @@ def algorithm_error(job: Job, layout: Layout, context: ContextParallelPlan) -> F
     else:
         return None
     way_out = f"Set model.config.cp_comm_type={kind!r}, with no cp_algorithm or ulysses; or set cp=1."
+    if job.recipe and kind == "a2a" and job.config.cp_comm_type is None:
+        way_out = "Set cp_algorithm=ulysses, with no ulysses; or set cp=1."
     return error("cp-attention", f"At CP {layout.cp}, Transformer Engine {cause}. {way_out}")
 
 

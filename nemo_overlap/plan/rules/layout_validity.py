@@ -32,10 +32,11 @@ def is_valid(job: Job, layout: Layout) -> bool:
 def _tensor_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     model, tp, cp = job.model, layout.tp, layout.cp
     if model.heads % tp or model.kv_heads % tp:
+        largest = gcd(model.heads, model.kv_heads, model.vocab, model.ffn, layout.gpus)
         yield error(
             "heads-by-tp",
             f"TP {tp} must divide the {model.heads} attention heads and the {model.kv_heads} KV groups. "
-            f"Choose tp from {divisors_in_words(model.kv_heads)}.",
+            f"On {layout.gpus} GPUs, choose tp from {divisors_in_words(largest)}.",
         )
     elif model.vocab % tp or model.ffn % (layout.etp if model.experts else tp):
         yield error(
@@ -72,8 +73,8 @@ def _expert_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     if not experts and ep > 1:
         yield error("experts-by-ep", f"EP {ep} needs experts, and this model has none. Set ep=1.")
     elif experts % ep:
-        message = f"EP {ep} must divide the {experts} experts. Choose ep from {divisors_in_words(experts)}."
-        yield error("experts-by-ep", message)
+        way_out = f"On {layout.gpus} GPUs, choose ep from {divisors_in_words(gcd(experts, layout.gpus))}."
+        yield error("experts-by-ep", f"EP {ep} must divide the {experts} experts. {way_out}")
     # Megatron builds the expert groups for every model; with ETP = TP and EP 1 they follow from the other rule.
     elif (ep, layout.etp) != (1, layout.tp) and layout.gpus % (size := layout.etp * ep * layout.pp):
         yield error(
