@@ -43,6 +43,13 @@ def searchable(graph: Any, job: Job, layout: Pins) -> _Settings:
     return [setting for setting in settings_of(Layout) if setting not in kept]
 
 
+def beyond_advice(graph: Any, job: Job, layout: Pins) -> list[str]:
+    """Names the settings that a way out must keep: no key reaches them, or another value could break the recipe."""
+    free = searchable(graph, job, layout)
+    keyless = [each for each in _ENDS if each.name not in (note_of(graph).searched or {})]
+    return [each.name for each in settings_of(Layout) if each not in free or each in keyless]
+
+
 def left_to_a_search(graph: Any, job: Job, request: Request, free: _Settings) -> tuple[Job, Request]:
     """Returns the job as it is when a search chooses the `free` settings."""
     own = note_of(graph).own_layout or request.layout.only(free).by_name
@@ -84,7 +91,7 @@ def stated_layout(graph: Any, layout: Pins) -> Pins:
 def write_searched(graph: Any, job: Job, layout: Layout, free: _Settings) -> None:
     """Writes a plan's choice of the `free` settings, and notes it."""
     with writing_as_plan():
-        _write(graph, job, layout, free)
+        _write(graph, job, layout, [*free, Layout.etp] if Layout.tp in free else free)  # or ETP would follow TP
     searched = {setting.name: setting.of(layout) for setting in free}
     write_note(graph, replace(note_of(graph), searched=searched, own_layout=job.own_layout))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCallback
 
-from nemo_overlap.graph.adopt_layout import left_to_a_search, stated_layout, still_searched
+from nemo_overlap.graph.adopt_layout import beyond_advice, left_to_a_search, stated_layout, still_searched
 from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH, RECOMPUTE_METHOD
 from nemo_overlap.graph.graph_findings import graph_findings
 from nemo_overlap.graph.pieces import adapters_of, callbacks_of, has_note, note_of, require_configs
@@ -66,6 +66,7 @@ def _read_other_recipe(graph: Any, seen: Job, request: Request, layout: Pins) ->
     note = note_of(graph)
     job = request.pins.laid_over(with_noted_keys(seen, note.keys))
     job = replace(job, saves=is_a(get(get(graph, "log"), "ckpt"), SaveByStep))
+    job = replace(job, kept_layout=beyond_advice(graph, job, layout))
     options = note.keys.only(settings_of(RunOptions))
     request = request.with_fallbacks(options | stated_layout(graph, layout) | read_schedule(require_configs(graph)))
     return (job, request) if note.searched is None else left_to_a_search(graph, job, request, still_searched(graph))

@@ -2,6 +2,7 @@
 
 import copy
 import pkgutil
+import re
 
 import fiddle as fdl
 import nemo_run as run
@@ -242,3 +243,41 @@ def test_the_way_to_fine_tune_with_cp_names_only_fields_that_the_recipe_has():
     assert message(check(recipe, gpu="h100"), "cp-fine-tuning").endswith("calculate_per_token_loss=True.")
     recipe.model.config.calculate_per_token_loss = True
     assert check(recipe, gpu="h100").ok
+
+
+def with_vocabulary(recipe):
+    recipe.model.config.vocab_size = 128256
+    return recipe
+
+
+@pytest.mark.parametrize(
+    ("make", "keys"),
+    [
+        (llm.deepseek_v2.pretrain_recipe, dict(micro_batch_size=4)),
+        (llm.qwen3_235b_a22b.pretrain_recipe, dict(seq_length="32k")),
+        (llm.llama31_405b.pretrain_recipe, dict(seq_length="64k", num_nodes=64)),
+        (llm.mixtral_8x22b.pretrain_recipe, dict(seq_length="32k")),
+        (lambda: with_vocabulary(llm.llama3_8b.finetune_recipe(peft_scheme=None)), dict(tp=1, seq_length="32k")),
+        (
+            lambda: with_vocabulary(llm.llama3_70b.finetune_recipe(peft_scheme=None, packed_sequence=True)),
+            dict(tp=2, pp=2, num_nodes=4),
+        ),
+    ],
+)
+def test_following_the_advice_for_a_stock_recipe_gives_a_job_that_fits(make, keys):
+    plan = check(with_overlap(make(), **keys), gpu="h100")
+    said = " ".join(finding.message for finding in plan.findings)
+    ways = [dict(each.split("=") for each in way.split()) for way in re.findall(r"would fit: (.*?)\. ", said)]
+    ways += [dict(num_nodes=count) for count in re.findall(r"that work: (\d+)", said)]
+    ways += [dict(layout="auto")] * ("faster-layout" in codes(plan))
+    assert ways
+    for way in ways:
+        followed = check(with_overlap(make(), **keys | way), gpu="h100")
+        assert followed.ok and "out-of-memory" not in codes(followed), (way, followed.findings)
+
+
+def test_short_samples_may_save_a_fine_tuning_job_but_not_one_whose_weights_are_too_large():
+    long = with_overlap(llm.llama3_8b.finetune_recipe(peft_scheme=None), seq_length="128k")
+    assert "out-of-memory" in codes(check(long, gpu="h100"), "warning")
+    large = with_overlap(llm.llama3_70b.finetune_recipe(peft_scheme=None), tp=2, pp=2, num_nodes=4)
+    assert "out-of-memory" in codes(check(large, gpu="h100"), "error")

@@ -91,6 +91,7 @@ class Job:
     full_size: bool = False  # a rehearsal that keeps the model as it is, which is what `emulate` alone asks for
     searches: bool = False  # its layout is the planner's to choose, though it has no variants
     own_layout: dict[str, Any] | None = None  # of a recipe that is not ours, which a search has to beat
+    kept_layout: list[str] | None = None  # the settings that no advice may change in such a recipe
 
     # From one of our recipes.
     recipe: str = ""  # its name; empty for any other

@@ -41,7 +41,7 @@ def way_to_a_layout(job: Job, hardware: Hardware, request: Request) -> str | Non
 
 
 def _another_layout(job: Job, hardware: Hardware, request: Request) -> str | None:
-    layout = _best(job, hardware, _with_a_free_layout(request))
+    layout = _best(job, hardware, _with_a_free_layout(job, request))
     return f"This would fit: {keys_to_get(layout, job, hardware, request)}." if layout else None
 
 
@@ -53,7 +53,7 @@ def _node_counts(job: Job, hardware: Hardware, request: Request) -> str | None:
 def _other_nodes_and_layout(job: Job, hardware: Hardware, request: Request) -> str | None:
     if not request.layout.only(_CHOSEN_BY_THE_SEARCH):
         return None
-    free = _with_a_free_layout(request)
+    free = _with_a_free_layout(job, request)
     for nodes in _working_node_counts(job, hardware, free):
         if layout := _best(resized := job.on_nodes(nodes), hardware, free):
             return f"This would fit: num_nodes={nodes} {keys_to_get(layout, resized, hardware, request)}."
@@ -65,8 +65,9 @@ def _best(job: Job, hardware: Hardware, request: Request) -> Layout | None:
     return None if layout is None or expected_overlaps(job, hardware, request, layout).conflicts else layout
 
 
-def _with_a_free_layout(request: Request) -> Request:
-    return replace(request, pins=request.pins.without(_CHOSEN_BY_THE_SEARCH))
+def _with_a_free_layout(job: Job, request: Request) -> Request:
+    free = (setting for setting in _CHOSEN_BY_THE_SEARCH if setting.name not in (job.kept_layout or ()))
+    return replace(request, pins=request.pins.without(free))
 
 
 def _working_node_counts(job: Job, hardware: Hardware, request: Request) -> Iterator[int]:

@@ -19,7 +19,8 @@ def memory_findings(job: Job, hardware: Hardware, request: Request, memory: Memo
     if memory.total_gib > gpu.memory_gib:
         way_out = f"{way_to_fit(job, hardware, request) or NOTHING_HELPS} " if advise else ""
         # Ragged batches may never reach the length that the estimate takes.
-        report = error if job.memory_check and not job.ragged_batches else warning
+        may_fit = job.ragged_batches and memory.weights + memory.gradients + memory.optimizer < gpu.memory_gib
+        report = error if job.memory_check and not may_fit else warning
         yield report("out-of-memory", f"{need} {way_out}If you know better, set memory_check=False.")
     elif job.spare_memory_gib and not keeps_margin(job, gpu, memory):
         left_gib = math.floor(max(0, gpu.memory_gib - memory.with_head_room_gib))
