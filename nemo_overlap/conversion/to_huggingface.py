@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from nemo.lightning import io
+from torch.distributed.checkpoint import CheckpointException
 from transformers import AutoModelForCausalLM
 from transformers.modeling_utils import no_init_weights
 
@@ -28,7 +29,12 @@ def export_weights(checkpoint: Path, folder: Path) -> None:
         tokenizer = context.tokenizer  # most would load the trainer for it, and fail on a callback of the user's
 
     exporter = Exporter(checkpoint)
-    model, _ = exporter.nemo_load(str(checkpoint))
+    try:
+        model, _ = exporter.nemo_load(str(checkpoint))
+    except (Exception, CheckpointException) as problem:  # torch's, Megatron's and pickle's have no common class
+        cause = str(problem).strip().rpartition("\n")[2].rstrip(".")
+        message = f"The weights of {checkpoint} cannot be read: {cause:.300}."
+        raise JobError(error("bad-file", f"{message} Copy the whole folder again, or export another step.")) from None
     tied = model.config.share_embeddings_and_output_weights
     if tied:  # most exporters look for an output layer even so
         model.module.output_layer.weight = torch.nn.Parameter(model.module.embedding.word_embeddings.weight.detach())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from nemo.collections import llm
 from nemo.collections.common.tokenizers import AutoTokenizer
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers import AutoTokenizer as HfTokenizer
 
 from nemo_overlap.plan.findings import JobError, error
@@ -17,7 +17,7 @@ from nemo_overlap.plan.records.recipe import Recipe
 def import_weights(recipe: Recipe, source: str, folder: Path) -> None:
     """NeMo's importer moves the weights, into the recipe's model. Its own reading of a config drops some fields."""
     assert recipe.hf_config, "only hf_model_perf has weights to import"
-    weights, hf_tokenizer = _load(source)
+    weights, hf_tokenizer = _load(source, AutoConfig.for_model(**recipe.hf_config))
     if recipe.model.vocab != recipe.hf_config["vocab_size"]:
         weights.resize_token_embeddings(recipe.model.vocab)  # the new rows are the mean of the others
     config = getattr(llm, recipe.nemo_config)(
@@ -42,10 +42,13 @@ def import_weights(recipe: Recipe, source: str, folder: Path) -> None:
         importer.nemo_save(folder, trainer)
 
 
-def _load(source: str) -> tuple[Any, Any]:
+def _load(source: str, config: Any) -> tuple[Any, Any]:
+    """Loads by the config that was given and checked, which need not be the config.json beside the weights."""
     try:
-        weights, report = AutoModelForCausalLM.from_pretrained(source, dtype="auto", output_loading_info=True)
-        tokenizer = HfTokenizer.from_pretrained(source)
+        weights, report = AutoModelForCausalLM.from_pretrained(
+            source, config=config, dtype="auto", output_loading_info=True
+        )
+        tokenizer = HfTokenizer.from_pretrained(source, config=config)
     except Exception as problem:  # transformers and safetensors have no common class
         cause = " ".join(str(problem).split()).rstrip(".")
         message = f"transformers cannot load the weights and the tokenizer of {source}: {cause:.300}."
@@ -54,7 +57,7 @@ def _load(source: str) -> tuple[Any, Any]:
         if names := report[kind]:  # transformers would draw the missing ones at random
             subject = "The weights" if kind == "missing_keys" else "The layers"
             message = f"{subject} of {source} {verb} {len(names)} tensors, such as {names[0]}."
-            raise JobError(error("bad-file", f"{message} Check that its config.json belongs to these weights."))
+            raise JobError(error("bad-file", f"{message} Check that the config belongs to these weights."))
     return weights, tokenizer
 
 

@@ -66,6 +66,8 @@ def senseless_keys(graph: Any, job: Job, keys: Pins) -> Iterator[Finding]:
          "is for GPT-style transformers. Try this model with nemo_overlap.preflight"),
         (job.without_gpu and not builds_layers_alike(configs.config), keys.only([Job.rehearsal]),
          "alone trains Megatron's plain layers, and this model has a layer spec of its own. Add emulate=True"),
+        (job.without_gpu and adapters_of(graph), keys.only([Job.rehearsal]),
+         "alone has no Transformer Engine, which NeMo's adapters need. Add emulate=True"),
     ]  # fmt: skip
     for applies, asked, why in refusals:
         if applies and asked:

@@ -1,5 +1,6 @@
 """Turns a recipe into one that CPU ranks can train: a small model of it, or on the emulated GPU the whole."""
 
+import functools
 from typing import Any
 
 import fiddle as fdl
@@ -100,7 +101,18 @@ def _use_the_cpu(graph: Any, seed: int) -> None:
 
 def _use_the_emulated_gpu(graph: Any, seed: int | None) -> None:
     config = graph.model.config
-    own = {} if builds_layers_alike(config) else {"own": get(config, "transformer_layer_spec")}
+    own = {} if builds_layers_alike(config) else {"own": _own_spec(config)}
     config.transformer_layer_spec = run.Config(emulated_layers, seed=seed, **own)
     config.use_cpu_initialization = seed is not None
     graph.trainer.accelerator = run.Config(emulated_accelerator)
+
+
+def _own_spec(config: Any) -> Any:
+    """Returns the model's layer spec in a form that NeMo-Run can save."""
+    spec = get(config, "transformer_layer_spec")
+    if not isinstance(spec, functools.partial):
+        return spec
+    keywords = dict(spec.keywords)
+    if "use_transformer_engine" in keywords:  # NeMo's default says whether this process has it, and the job's will
+        keywords["use_transformer_engine"] = True
+    return run.Partial(spec.func, *spec.args, **keywords)

@@ -1,5 +1,6 @@
 """From Hugging Face's weights through training and back, with transformers as the judge of each step."""
 
+import json
 import subprocess
 import sys
 
@@ -121,6 +122,25 @@ def test_weights_that_do_not_match_their_config_are_refused_and_nothing_is_left(
     assert convert("import", source, tmp_path / "imported") == 2
     assert "lack 1 tensors, such as lm_head.weight" in capfd.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_the_config_that_is_named_counts_and_not_the_one_beside_the_weights(tmp_path, capfd):
+    source = saved_model(tmp_path / "source", "mistral")
+    fewer_layers = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": 1}
+    (source / "mine.json").write_text(json.dumps(fewer_layers))
+    assert convert("import", source / "mine.json", tmp_path / "imported") == 2
+    assert "have no place for 9 tensors" in capfd.readouterr().err
+
+
+def test_a_config_with_a_byte_order_mark_imports_and_cut_weights_do_not_export(tmp_path, capfd):
+    config = saved_model(tmp_path / "source", "linear") / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert convert("import", config, tmp_path / "imported") == 0
+    for shard in tmp_path.glob("imported/weights/*.distcp"):
+        shard.write_bytes(shard.read_bytes()[:100])
+    assert convert("export", tmp_path / "imported", tmp_path / "exported") == 2
+    assert "cannot be read" in capfd.readouterr().err
+    assert not (tmp_path / "exported").exists()
 
 
 def test_a_folder_with_files_is_not_overwritten(tmp_path, capsys):

@@ -281,3 +281,17 @@ def test_short_samples_may_save_a_fine_tuning_job_but_not_one_whose_weights_are_
     assert "out-of-memory" in codes(check(long, gpu="h100"), "warning")
     large = with_overlap(llm.llama3_70b.finetune_recipe(peft_scheme=None), tp=2, pp=2, num_nodes=4)
     assert "out-of-memory" in codes(check(large, gpu="h100"), "error")
+
+
+def test_an_emulated_job_with_its_own_layers_can_be_saved_and_gets_transformer_engines():
+    recipe, serializer = (
+        with_overlap(llm.deepseek_v2_lite.pretrain_recipe(), rehearse=True, emulate=True),
+        ZlibJSONSerializer(),
+    )
+    assert serializer.deserialize(serializer.serialize(recipe)) == recipe
+    assert recipe.model.config.transformer_layer_spec.own.use_transformer_engine
+
+
+def test_adapters_are_sent_to_the_emulated_gpu():
+    with pytest.raises(JobError, match="Add emulate=True"):
+        with_overlap(llm.llama3_8b.finetune_recipe(), rehearse=True)
