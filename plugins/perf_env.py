@@ -142,9 +142,8 @@ class PerfEnvPlugin(run.Plugin):
         for key, field in ((Job.num_nodes, "nodes"), (Job.gpus_per_node, "ntasks_per_node")):
             if key in size and size[key] != key.of(job):
                 message = f"The recipe has {key.name}={key.of(job)}, but the executor starts {size[key]} ({field})."
-                findings.append(
-                    error("executor-size", f"{message} Make them equal; our recipes follow if it is unset.")
-                )
+                way_out = "Unset it, and it follows" if job.recipe else f"Give with_overlap {key.name}={size[key]}"
+                findings.append(error("executor-size", f"{message} {way_out}; or change the executor."))
         findings += images.findings_for(images.image_of(executor, index), refuse=self.image_check)
         if isinstance(executor, run.SlurmExecutor):
             findings += slurm_checks.findings_for(SlurmTask(executor, index), task, job, own)

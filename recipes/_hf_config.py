@@ -56,9 +56,9 @@ def _download(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))
     except (OSError, ValueError) as problem:
-        cause = " ".join(str(problem).split())
-        way_out = "Check the name, run `hf auth login` for a gated model, or give the path of its config.json."
-        raise unreadable(name, _WHAT, f"it is no file here, and the hub says: {cause:.200} {way_out}") from None
+        cause = " ".join(str(problem).split()).partition(". ")[0].rstrip(".")
+        way_out = "Check the path or the name, and run `hf auth login` for a gated model."
+        raise unreadable(name, _WHAT, f"it is no file here, and the hub says: {cause:.200}. {way_out}") from None
 
 
 def parse_hf_config(stated: dict[str, Any], source: str) -> HfConfig:

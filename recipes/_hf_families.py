@@ -46,7 +46,7 @@ FAMILIES = {
     "mistral": Family("MistralModel", "MistralConfig7B", "MistralForCausalLM", _MISTRAL, _SWIGLU),
     "mixtral": Family("MixtralModel", "MixtralConfig8x7B", "MixtralForCausalLM", _MIXTRAL, _SWIGLU),
     "nemotron": Family("NemotronModel", "NemotronConfig", "NemotronForCausalLM", _NEMOTRON, {"hidden_act": "relu2"}),
-    "qwen2": Family("Qwen2Model", "Qwen2Config", "Qwen2ForCausalLM", _QWEN, _OF_QWEN),
+    "qwen2": Family("Qwen2Model", "Qwen2Config", "Qwen2ForCausalLM", _QWEN, _OF_QWEN | {"attention_bias": True}),
     "qwen3": Family("Qwen3Model", "Qwen3Config", "Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _OF_QWEN3),
     "qwen3_moe": Family(
         "Qwen3Model", "Qwen3Config30B_A3B", "Qwen3MoeForCausalLM", _QWEN_EXPERTS, _OF_QWEN3 | {"decoder_sparse_step": 1}

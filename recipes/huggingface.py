@@ -19,6 +19,7 @@ _FUSIONS = {"bias_activation_fusion": True, "apply_rope_fusion": True, "bias_dro
 
 def recipe_for_model(model: Any) -> Recipe:
     """Reads a config.json, a folder that holds one, or a hub name."""
+    model = model.removeprefix("hf://") if isinstance(model, str) else model  # as NeMo spells a hub name
     config, model = read_hf_config(model), str(model)
     if is_hub_name(model):
         return recipe_from_config(config, tokenizer=model)

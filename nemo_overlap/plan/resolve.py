@@ -25,7 +25,7 @@ from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos
 from nemo_overlap.plan.rules.decisions import Decisions
 from nemo_overlap.plan.rules.environment import decide_environment
 from nemo_overlap.plan.rules.host_memory import host_memory_findings
-from nemo_overlap.plan.rules.job_checks import hardware_findings, setting_findings
+from nemo_overlap.plan.rules.job_checks import hardware_findings, option_findings, setting_findings
 from nemo_overlap.plan.rules.layout_validity import layout_errors
 from nemo_overlap.plan.rules.pipeline_overlap import decide_deferral, decide_p2p
 from nemo_overlap.plan.rules.recipe_settings import decide_recipe_settings
@@ -74,6 +74,7 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
         keep_nemos_bucket_if_faster(configured, gpu, layout, context, decisions)
     decide_environment(hardware, layout, job, decisions)
     decisions.findings += setting_findings(configured, layout)
+    decisions.findings += option_findings(request.pins)
     decisions.findings += batch_findings(job, hardware, request, advise)
     overlap = decisions.overlap_settings()
     schedule = decide_schedule(job, decisions)

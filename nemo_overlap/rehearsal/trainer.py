@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,14 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from nemo import lightning as nl
 from nemo.utils import logging
 
+from nemo_overlap.plan.findings import JobError
 from nemo_overlap.rehearsal import stand_in
+from nemo_overlap.run_files import write_atomically
 from nemo_overlap.training import folder_lock
 
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
+_REFUSAL = "refusal"  # a file, since the run's status sees only what the first process raises
 
 
 class RehearsalTrainer(nl.Trainer):
@@ -39,7 +42,8 @@ class RehearsalTrainer(nl.Trainer):
             return
         try:
             with tempfile.TemporaryDirectory() as folder:
-                _run_forked([partial(self._become_rank, rank, Path(folder), train) for rank in range(self.num_devices)])
+                ranks = [partial(self._become_rank, rank, Path(folder), train) for rank in range(self.num_devices)]
+                _run_forked(ranks, Path(folder, _REFUSAL))
         finally:
             folder_lock.release(self)  # this process took it, before there were ranks
 
@@ -52,7 +56,11 @@ class RehearsalTrainer(nl.Trainer):
         os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning asks for more, and waits for a pool that the fork lost
         self.strategy.set_world_ranks()
         self.strategy.store = dist.FileStore(str(folder / "store"), self.num_devices)  # a file opens no port
-        train()
+        try:
+            train()
+        except JobError as refusal:
+            write_atomically(folder / _REFUSAL, str(refusal))
+            raise
 
     def _fit_as_rank(self, fit: Callable[[], None]) -> None:
         if isinstance(self.accelerator, CPUAccelerator):  # or it is the emulated GPU, which is there already
@@ -64,7 +72,7 @@ class RehearsalTrainer(nl.Trainer):
         dist.destroy_process_group()
 
 
-def _run_forked(ranks: list[Callable[[], None]]) -> None:
+def _run_forked(ranks: Sequence[Callable[[], None]], refusal: Path | None = None) -> None:
     processes = [multiprocessing.get_context("fork").Process(target=rank) for rank in ranks]
     for process in processes:
         process.start()
@@ -83,7 +91,8 @@ def _run_forked(ranks: list[Callable[[], None]]) -> None:
                 return
             for rank, status in enumerate(statuses):
                 if status:
-                    raise RuntimeError(f"Rank {rank} of the rehearsal ended with status {status}; see above.")
+                    why = f"\n{refusal.read_text(encoding='utf-8')}" if refusal and refusal.exists() else ""
+                    raise RuntimeError(f"Rank {rank} of the rehearsal ended with status {status}; see above.{why}")
             time.sleep(0.05)
     finally:
         signal.signal(signal.SIGTERM, before)

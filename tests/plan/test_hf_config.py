@@ -1,6 +1,7 @@
 """Reading a Hugging Face config, and planning for its model, without torch."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -86,6 +87,9 @@ def test_advice_names_only_values_that_work(tmp_path):
     keys = dict(gpu="h100", seq_length="32k", cp=8)
     assert "cp_algorithm=ulysses" in message(plan_for(tmp_path, cp_algorithm="ring", **keys), "cp-attention")
     assert plan_for(tmp_path, cp_algorithm="ulysses", **keys).ok
+    keys |= dict(num_nodes=4, cp=16)
+    way = re.search(r"Set (cp=\d+ \S+),", message(plan_for(tmp_path, **keys), "cp-attention"))[1]
+    assert plan_for(tmp_path, **keys | dict(each.split("=") for each in way.split())).ok
 
 
 def test_a_size_is_never_guessed(tmp_path):
@@ -107,6 +111,10 @@ def test_a_bad_file_is_named(content, said, tmp_path):
         (tmp_path / "config.json").write_text(content)
     with pytest.raises(JobError, match=f"config.json.*{said}"):
         recipe_for_model(tmp_path)
+
+
+def test_nemos_prefix_for_a_model_is_taken(tmp_path):
+    assert recipe_for_model(f"hf://{saved_config(tmp_path, LLAMA_13B)}") == recipe_for_model(tmp_path)
 
 
 def test_a_folder_brings_its_tokenizer_and_a_lone_config_does_not(tmp_path):

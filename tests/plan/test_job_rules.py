@@ -144,3 +144,8 @@ def test_auto_refuses_a_job_that_no_gpu_can_run():
 )
 def test_what_a_cpu_cannot_rehearse(code, keys):
     assert code in codes(before_launch("llama3_70b_perf", rehearse=True, **keys), "error")
+
+
+def test_ranks_to_profile_are_not_dropped_without_a_word():
+    assert "profile_ranks=0+8 traces nothing" in message(plan_of(profile_ranks="0+8"), "profile-without-steps")
+    assert "profile-without-steps" not in codes(plan_of(profile_ranks="0+8", profile_steps="5-7"))

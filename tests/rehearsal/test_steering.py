@@ -120,7 +120,7 @@ def test_another_model_is_refused_and_nothing_is_touched(half, monkeypatch, outp
     before = kept_files(half)
     wider = llama3_70b_perf(dir=half, **KEYS)
     wider.model.config.ffn_hidden_size = 512
-    with pytest.raises(RuntimeError, match=FAILED):
+    with pytest.raises(RuntimeError, match=rf"{FAILED}.*\nerror \[another-run\]"):  # where the status looks
         run_recipe(wider)
     assert "another model: it has ffn 256, not 512" in output()
     with pytest.raises(

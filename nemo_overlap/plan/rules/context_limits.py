@@ -108,8 +108,10 @@ def algorithm_error(job: Job, layout: Layout, context: ContextParallelPlan) -> F
     else:
         return None
     way_out = f"Set model.config.cp_comm_type={kind!r}, with no cp_algorithm or ulysses; or set cp=1."
-    if job.recipe and kind == "a2a" and job.config.cp_comm_type is None:
-        way_out = "Set cp_algorithm=ulysses, with no ulysses; or set cp=1."
+    if job.recipe and slides_window(job) and job.config.cp_comm_type is None:  # keys come before an override
+        way_out = f"Set cp={max(ulysses_degrees(job, layout))} cp_algorithm=ulysses, with no ulysses."
+        if kind == "all_gather":
+            way_out += " For a larger cp, override model.config.cp_comm_type='all_gather' in the recipe."
     return error("cp-attention", f"At CP {layout.cp}, Transformer Engine {cause}. {way_out}")
 
 

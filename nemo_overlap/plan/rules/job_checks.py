@@ -6,6 +6,8 @@ from nemo_overlap.plan.findings import Finding, error, note, warning
 from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.recompute import recompute_findings
 
@@ -29,6 +31,12 @@ def hardware_findings(job: Job, gpu: Gpu) -> Iterator[Finding]:
     if gpu.rack_scale and job.gpus_per_node > gpu.gpus_per_node:
         message = f"A {gpu.key} node has {gpu.gpus_per_node} GPUs, not {job.gpus_per_node}. Set num_gpus_per_node."
         yield warning("gpus-per-node", message)
+
+
+def option_findings(pins: Pins) -> Iterator[Finding]:
+    if pins[RunOptions.profile_ranks] and not pins[RunOptions.profile_steps]:
+        message = f"profile_ranks={pins[RunOptions.profile_ranks]} traces nothing alone. Add profile_steps=5-7, say."
+        yield warning("profile-without-steps", message)
 
 
 def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
