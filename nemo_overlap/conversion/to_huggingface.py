@@ -4,6 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from nemo import lightning as nl
 from nemo.lightning import io
 from torch.distributed.checkpoint import CheckpointException
 from transformers import AutoModelForCausalLM
@@ -15,6 +19,9 @@ from nemo_overlap.plan.findings import JobError, error
 def export_weights(checkpoint: Path, folder: Path) -> None:
     """NeMo's exporter moves the weights, and we add to its config the fields that it drops."""
     context = io.load_context(checkpoint, subpath="model")
+    if context.model_transform is not None:
+        message = f"{checkpoint} holds adapters, and not the whole model. Merge them first, with llm.peft.merge_lora."
+        raise JobError(error("unsupported-model", message))
     tokenizer: Any = getattr(context.tokenizer, "tokenizer", None)
     if not hasattr(tokenizer, "save_pretrained"):
         message = f"{checkpoint} has no Hugging Face tokenizer, without which NeMo exports nothing."
@@ -29,12 +36,7 @@ def export_weights(checkpoint: Path, folder: Path) -> None:
         tokenizer = context.tokenizer  # most would load the trainer for it, and fail on a callback of the user's
 
     exporter = Exporter(checkpoint)
-    try:
-        model, _ = exporter.nemo_load(str(checkpoint))
-    except (Exception, CheckpointException) as problem:  # torch's, Megatron's and pickle's have no common class
-        cause = str(problem).strip().rpartition("\n")[2].rstrip(".")
-        message = f"The weights of {checkpoint} cannot be read: {cause:.300}."
-        raise JobError(error("bad-file", f"{message} Copy the whole folder again, or export another step.")) from None
+    model = _load(exporter, checkpoint)
     tied = model.config.share_embeddings_and_output_weights
     if tied:  # most exporters look for an output layer even so
         model.module.output_layer.weight = torch.nn.Parameter(model.module.embedding.word_embeddings.weight.detach())
@@ -47,6 +49,28 @@ def export_weights(checkpoint: Path, folder: Path) -> None:
     target.tie_weights()
     target.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def _load(exporter: Any, checkpoint: Path) -> Any:
+    """Megatron's own layers save no `_extra_state` for norms, so only the weights are required to be there."""
+    strategy = nl.MegatronStrategy(ddp="pytorch", setup_optimizers=False, ckpt_load_strictness="log_unexpected")
+    try:
+        stored = dist_checkpointing.load_tensors_metadata(str(checkpoint / "weights"))
+        model, _ = exporter.nemo_load(str(checkpoint), nl.Trainer(devices=1, accelerator="cpu", strategy=strategy))
+    except (Exception, CheckpointException) as problem:  # torch's, Megatron's and pickle's have no common class
+        cause = str(problem).partition("(1) To resolve")[0].strip().rpartition("\n")[2].rstrip(".")
+        raise _unreadable(checkpoint, cause) from None
+    metadata = dist_checkpointing.load_content_metadata(str(checkpoint / "weights"))
+    apply_factories(needed := model.module.sharded_state_dict(prefix="module.", metadata=metadata))
+    weights = {each.key for each in nested_values(needed) if isinstance(each, ShardedTensor)}
+    if missing := sorted(weights - stored.keys()):
+        raise _unreadable(checkpoint, f"{len(missing)} are missing, such as {missing[0]}")
+    return model
+
+
+def _unreadable(checkpoint: Path, cause: str) -> JobError:
+    message = f"The weights of {checkpoint} cannot be read: {cause:.300}."
+    return JobError(error("bad-file", f"{message} Copy the whole folder again, or export another step."))
 
 
 def _dropped_fields(config: Any, model_type: str) -> dict[str, Any]:

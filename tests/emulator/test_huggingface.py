@@ -1,6 +1,7 @@
 """From Hugging Face's weights through training and back, with transformers as the judge of each step."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -132,10 +133,18 @@ def test_the_config_that_is_named_counts_and_not_the_one_beside_the_weights(tmp_
     assert "have no place for 9 tensors" in capfd.readouterr().err
 
 
-def test_a_config_with_a_byte_order_mark_imports_and_cut_weights_do_not_export(tmp_path, capfd):
+def test_a_config_with_a_byte_order_mark_imports_and_damaged_weights_do_not_export(tmp_path, capfd):
     config = saved_model(tmp_path / "source", "linear") / "config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig")
     assert convert("import", config, tmp_path / "imported") == 0
+    description = tmp_path / "imported/weights/.metadata"
+    whole, metadata = description.read_bytes(), pickle.loads(description.read_bytes())
+    del metadata.state_dict_metadata["module.decoder.final_layernorm.weight"]
+    description.write_bytes(pickle.dumps(metadata))
+    assert convert("export", tmp_path / "imported", tmp_path / "exported") == 2
+    assert "1 are missing, such as module.decoder.final_layernorm.weight" in capfd.readouterr().err
+
+    description.write_bytes(whole)
     for shard in tmp_path.glob("imported/weights/*.distcp"):
         shard.write_bytes(shard.read_bytes()[:100])
     assert convert("export", tmp_path / "imported", tmp_path / "exported") == 2

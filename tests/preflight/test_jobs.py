@@ -96,7 +96,7 @@ def test_nemos_gpt3_is_refused_until_with_overlap_mends_it(preflight):
 
     recipe.model.config.use_transformer_engine_full_layer_spec = True
     insisting = preflight(recipe, gpu="h100")
-    assert (insisting.ok, codes(insisting)) == (True, {"full-layer-spec"})
+    assert (insisting.ok, codes(insisting)) == (True, {"full-layer-spec", "faster-layout"})
 
 
 def test_with_overlap_mends_fsdp(preflight):
@@ -118,4 +118,4 @@ def test_a_fine_tuning_recipe_runs_without_its_checkpoint_or_its_data(preflight)
     recipe.model.config.vocab_size = 128_256
     result = preflight(recipe, gpu="h100")
     assert result.ok, result.findings
-    assert result.ranks[0].estimated_memory_gib is None
+    assert result.ranks[0].estimated_memory_gib == pytest.approx(result.ranks[0].peak_memory_gib, rel=0.06)
