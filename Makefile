@@ -1,5 +1,6 @@
 PYTHON ?= python3
 WORKERS ?= 2
+MARKS ?=
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
@@ -13,8 +14,8 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscop
 rehearse: .venv/installed  # trains a small model of llama3_70b_perf on CPU ranks
 	$(BIN)/nemo llm pretrain --factory "llama3_70b_perf(rehearse=True)" -y
 
-test: lint
-	$(PYTEST)
+test: lint  # all tests, or those that MARKS selects
+	$(PYTEST) -m "$(MARKS)"
 
 test-nemo: .venv/installed  # all tests that start no ranks
 	$(PYTEST) -m "not ranks"

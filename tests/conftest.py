@@ -9,6 +9,15 @@ from tests.support.driver import Driver
 # The modules of each of these folders share one costly fixture: a Slurm cluster, or a process that has imported NeMo.
 # The emulator's tests start up to eight ranks, and two of them at once would starve each other.
 SHARE_A_WORKER = ("tests/slurm", "tests/preflight", "tests/emulator")
+# Nearly half of the suite's time. On an overloaded machine CI leaves these out, to end within its limit.
+LONG = (
+    *("tests/emulator/test_training.py", "tests/emulator/test_huggingface.py::test_each_family"),
+    *(f"tests/rehearsal/test_{name}.py" for name in ("checkpoints", "context", "data_order", "real_runs")),
+    *(f"tests/rehearsal/test_{name}.py" for name in ("resharding", "steering")),
+    *(f"tests/preflight/test_{name}.py" for name in ("changes", "faults", "interfaces", "stock_recipes")),
+    *(f"tests/slurm/test_{name}.py" for name in ("compare_example", "requeue", "status")),
+    *("tests/status/test_real_failures.py", "tests/graph/test_with_overlap.py::test_a_stock_recipe"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -18,6 +27,8 @@ def pytest_collection_modifyitems(items):
         module = item.nodeid.partition("::")[0]
         group = next((folder for folder in SHARE_A_WORKER if module.startswith(folder)), module)
         item.add_marker(pytest.mark.xdist_group(group))
+        if item.nodeid.startswith(LONG):
+            item.add_marker(pytest.mark.long)
     long_modules = {item.path for item in items if item.get_closest_marker("ranks")}
     items.sort(key=lambda item: item.path not in long_modules)
 
