@@ -9,7 +9,7 @@ from tests.support.driver import Driver
 # The modules of each of these folders share one costly fixture: a Slurm cluster, or a process that has imported NeMo.
 # The emulator's tests start up to eight ranks, and two of them at once would starve each other.
 SHARE_A_WORKER = ("tests/slurm", "tests/preflight", "tests/emulator")
-# Nearly half of the suite's time. On an overloaded machine CI leaves these out, to end within its limit.
+# The slowest modules. On an overloaded machine CI leaves these out, to end within its limit.
 LONG = (
     *("tests/emulator/test_training.py", "tests/emulator/test_huggingface.py::test_each_family"),
     *(f"tests/rehearsal/test_{name}.py" for name in ("checkpoints", "context", "data_order", "real_runs")),

@@ -15,11 +15,11 @@ from nemo_overlap.plan.records.hardware import CPU, GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import ObservedConfig
-from nemo_overlap.plan.records.pins import Pins, Why
+from nemo_overlap.plan.records.pins import SET_BY_USER, Pins, Why
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.plan.records.setting import settings_of, values_by_name
+from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos_bucket_if_faster
 from nemo_overlap.plan.rules.decisions import Decisions
@@ -147,7 +147,7 @@ def _has_a_bad_schedule(job: Job, request: Request) -> bool:
 def _plan_that_tells(job: Job, node: Hardware, request: Request, earlier: list[Plan]) -> Plan:
     """Shows whether the job can run. A search may take half a second, so other GPUs' layouts are tried first."""
     for layout in dict.fromkeys(plan.layout for plan in earlier if plan.ok and (job.variants or job.searches)):
-        pinned = request.with_fallbacks(Pins.named(values_by_name(layout)).only(settings_of(Layout)).without_none())
+        pinned = request.with_fallbacks(Pins.from_record(layout, SET_BY_USER).only(settings_of(Layout)).without_none())
         plan = resolve(job, node, pinned, advise=False)
         if plan.ok and plan.predicted.memory and fits(plan.predicted.memory, node.gpu):
             return plan
