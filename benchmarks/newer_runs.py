@@ -39,18 +39,18 @@ def _case(row):
         moe_token_dispatcher_type="flex" if _has_fused_dispatcher(row) else "alltoall",
         moe_pad_expert_input_to_capacity=row["token_dropping"] == "1",
         moe_router_force_load_balancing=row["forced_balance"] != "0",
-        overlap_moe_expert_parallel_comm=row["ep_overlap"] == "1",
-        recompute_modules=["layernorm", "moe" if "whole MoE" in row["note"] else "moe_act"],
     )
     job = job_of(row, model, int(row["gbs"]), config=config)
     values = {"etp": 1} if model.experts else {}
     values |= {name: int(row[name]) for name in SIZES if row[name]}
     values |= dict(micro_batch_size=int(row["mbs"]), recompute=row["recompute"] or "none")
     values |= dict(fsdp=row["fsdp"] == "1", cuda_graphs=_has_cuda_graphs(row))
-    if model.kv_rank:
-        values["pipeline_layout"] = _even_stages(model, values["pp"] * values["vp"])
+    if row["recompute"] == "selective":
+        values["recompute_modules"] = "layernorm+moe" if "whole MoE" in row["note"] else "moe_act+layernorm"
+    if model.kv_rank and values["pp"] > 1:
+        values["pipeline_split"] = _even_stages(model, values["pp"] * values["vp"])
     layout, gpu = make_layout(job, Pins.named(values)), GPUS[row["gpu"]]
-    return Case(row, job, gpu, layout, usual_overlaps(job, gpu, layout))
+    return Case(row, job, gpu, layout, replace(usual_overlaps(job, gpu, layout), ep=row["ep_overlap"] == "1"))
 
 
 def _has_cuda_graphs(row):

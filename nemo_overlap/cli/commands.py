@@ -14,7 +14,7 @@ from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.alternatives import with_alternatives
-from nemo_overlap.plan.better_plans import better_plan_findings
+from nemo_overlap.plan.better_plans import better_plan_findings, smaller_gains
 from nemo_overlap.plan.blend import blend_findings
 from nemo_overlap.plan.findings import JobError, error, suggest
 from nemo_overlap.plan.from_keys import describe
@@ -89,6 +89,8 @@ def search_layouts(arguments: Namespace) -> int:
     plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)
     keys, typed = _factory_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
     findings = tuple(left_out(keys, typed, request.env)) if plans else _plan(job, request, probed).findings
+    if plans:
+        findings += tuple(smaller_gains(plans[0], request.with_fallbacks(layout_keys(plans[0].layout))))
     launch = [launch_line(job, keys | keys_to_get(plan.layout, job, hardware, request), typed) for plan in plans]
 
     if arguments.json:

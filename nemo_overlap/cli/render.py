@@ -114,8 +114,9 @@ def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None
 
     def row(plan: Plan) -> tuple[str, ...]:
         layout, memory, step = plan.layout, plan.predicted.memory, plan.predicted.step
-        savers = {"recompute": layout.recompute_layers or layout.recompute, "offload": layout.offload_layers or "none"}
-        described = " ".join([str(layout), *(f"{name}:{how}" for name, how in savers.items() if how != "none")])
+        savers = {"recompute": layout.recompute_layers or layout.recompute_modules, "offload": layout.offload_layers}
+        extras = [f"{name}:{how}" for name, how in savers.items() if how not in (0, "none")]
+        described = " ".join([str(layout), *extras, *["ep_overlap"] * plan.overlap.ep_overlap])
         speed = ("-", "-", "-")
         if step:
             exposed = sum(step.exposed_s.values()) / step.step_s

@@ -15,8 +15,9 @@ from nemo_overlap.graph.build import hardware_until_the_node_knows
 from nemo_overlap.graph.pieces import as_list, callbacks_of, note_of, require_configs, write_note
 from nemo_overlap.graph.read import read_recipe
 from nemo_overlap.plan.findings import JobError, error, raise_errors
-from nemo_overlap.plan.from_keys import NOTED_OF_THE_JOB, runs_on_the_cpu
+from nemo_overlap.plan.from_keys import NOTED_OF_THE_JOB, runs_on_the_cpu, without_auto
 from nemo_overlap.plan.keys import CALLBACK_KEYS, parse_keys, user_pins
+from nemo_overlap.plan.parsing.pipeline_split import AUTO
 from nemo_overlap.plan.parsing.userbuffer_table import read_table
 from nemo_overlap.plan.parsing.values import word
 from nemo_overlap.plan.records.layout import Layout
@@ -66,6 +67,10 @@ def with_overlap(recipe: Any, layout: str | None = None, **keys: Any) -> Any:
             "`nemo-overlap search` lists other layouts, with the keys that give each."
         )
         raise JobError(error("setting-has-no-target", message))
+    if pins[Layout.pipeline_split] == AUTO and not searches:
+        message = "pipeline_split=auto is a part of the search. Add layout='auto', and give as keys the sizes to keep."
+        raise JobError(error("bad-value", message))
+    pins = without_auto(pins)
     if searches or of_the_graph:
         _adopt(copy.deepcopy(recipe), pins, searches)  # so that a refusal leaves the recipe whole
     _adopt(recipe, pins, searches)

@@ -8,7 +8,7 @@ from nemo.collections import llm
 from nemo_overlap.graph.apply import RECOMPUTE_METHOD, WRITTEN_BY_PLAN, spell_out_ddp, writing_as_plan
 from nemo_overlap.graph.pieces import as_list, note_of, require_configs, write_note
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.layout import UNEVEN_STAGES, Layout, make_layout
+from nemo_overlap.plan.records.layout import END_STAGES, MEMORY_SAVERS, Layout, make_layout, states_stages
 from nemo_overlap.plan.records.pins import SET_BY_USER, Pins
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting, settings_of
@@ -19,10 +19,9 @@ from nemo_overlap.training.layer_spec import builds_layers_alike
 
 _Settings = list[Setting[Any]]
 _ENDS: _Settings = [Layout.embedding_as_layer, Layout.loss_as_layer]
-_MEMORY_SAVERS: _Settings = [Layout.recompute, Layout.recompute_layers, Layout.offload_layers]
 # Each of these needs other fields too, which a later plan could not give back to the recipe.
 _NEVER_SEARCHED: _Settings = [
-    *(Layout.fsdp, Layout.cuda_graphs, Layout.buffer_registration, Layout.keep_fp8_transpose_cache, *UNEVEN_STAGES)
+    *(Layout.fsdp, Layout.cuda_graphs, Layout.buffer_registration, Layout.keep_fp8_transpose_cache, *END_STAGES)
 ]
 
 
@@ -30,12 +29,14 @@ def searchable(graph: Any, job: Job, layout: Pins) -> _Settings:
     """Lists the settings that a search may change without breaking this recipe."""
     configs, kept = require_configs(graph), list(_NEVER_SEARCHED)
     callbacks = [class_of(each).__name__ for each in as_list(get(configs.trainer, "callbacks"))]
-    if layout.only(UNEVEN_STAGES).without_none():
-        kept += [Layout.pp, Layout.vp, *_ENDS]
+    if states_stages(layout):
+        kept += [Layout.pp, Layout.vp, Layout.pipeline_split, *_ENDS]
+    if not job.megatron_ddp or layout[Layout.optimizer_instances] > 1:
+        kept += [Layout.optimizer_instances]
     if layout[Layout.recompute] == "selective":  # it names its modules
-        kept += _MEMORY_SAVERS
+        kept += MEMORY_SAVERS
     if not builds_layers_alike(configs.config):  # a spec of its own may know neither chunks nor CP
-        kept += [Layout.vp, Layout.cp, *_ENDS]
+        kept += [Layout.vp, Layout.cp, Layout.pipeline_split, *_ENDS]
     if job.config.moe_token_dispatcher_type == "flex" or "DeepEPCallback" in callbacks:
         kept += [Layout.ep, Layout.etp]
     if is_a(configs.data, llm.FineTuningDataModule):  # CP needs another loss, and packing one sample at a time
@@ -103,9 +104,11 @@ def write_layout_keys(graph: Any, job: Job, keys: Pins) -> None:
     if Layout.tp in asked and asked[Layout.tp] != before[Layout.tp]:
         following += [Layout.sequence_parallel, *([Layout.etp] if before[Layout.etp] == before[Layout.tp] else [])]
     if asked.get(Layout.pp) == 1:
-        following += [Layout.vp, *_ENDS, *UNEVEN_STAGES]
-    if asked.only(_MEMORY_SAVERS):
-        following += _MEMORY_SAVERS
+        following += [Layout.vp, Layout.pipeline_split, *_ENDS, *END_STAGES]
+    if states_stages(asked):
+        following += [Layout.vp, *_ENDS, *END_STAGES]
+    if asked.only(MEMORY_SAVERS):
+        following += MEMORY_SAVERS
     layout = make_layout(job, before.without(following) | asked)
     _write(graph, job, layout, [*following, *(setting for setting in settings_of(Layout) if setting in asked)])
     configs = require_configs(graph)

@@ -49,9 +49,11 @@ def _model_config_errors(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
             "model.config.transformer_layer_spec=run.Partial(get_gpt_decoder_block_spec, use_transformer_engine=True)."
         )
         yield error("dense-layers-ignored", message)
-    [split] = Layout.pipeline_layout.targets
+    [split] = Layout.pipeline_split.targets
     if get(configs.config, split.field) and not configs.read(split):
-        message = f"NeMo overwrites model.config.{split.field} with None. Set it in trainer.strategy."
+        message = (
+            f"NeMo overwrites model.config.{split.field} with None. Set it in trainer.strategy, or as pipeline_split."
+        )
         yield error("pipeline-layout", message)
 
 

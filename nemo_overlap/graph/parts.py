@@ -25,7 +25,10 @@ _PRECISION_PLUGINS: dict[Precision, Any] = {
     "bf16": mixed_precision.bf16_mixed,
     "fp16": mixed_precision.fp16_mixed,
     "fp8": mixed_precision.bf16_with_fp8_mixed,
+    "fp8_current": mixed_precision.bf16_with_fp8_current_scaling_mixed,
+    "fp8_block": mixed_precision.bf16_with_fp8_subchannel_scaling_mixed,
     "mxfp8": mixed_precision.bf16_with_mxfp8_mixed,
+    "nvfp4": mixed_precision.bf16_mixed,
 }
 
 
@@ -52,6 +55,8 @@ def precision_plugin(job: Job) -> Any:
     if job.precision == "mxfp8":  # with these, NeMo would never copy the updated weights back
         plugin.reuse_grad_buf_for_mxfp8_param_ag = False
         plugin.fp8_param_gather = False
+    if job.precision == "nvfp4":  # NeMo has no preset
+        fdl.assign(plugin, fp4="e2m1", fp4_recipe="nvfp4")
     return plugin
 
 

@@ -113,8 +113,6 @@ def _read_sizes(configs: NemoConfigs, defaults: Pins) -> Pins:
 def _check_shape(configs: NemoConfigs) -> None:
     shape = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "ffn_hidden_size")
     counts = {f"model.config.{name}": get(configs.config, name, 1) for name in shape}
-    instances = "num_distributed_optimizer_instances"
-    counts[f"trainer.strategy.{instances}"] = get(configs.strategy, instances, 1)
     for path, value in counts.items():
         if not isinstance(value, int) or value < 1:
             raise JobError(error("bad-value", f"{path}={value!r}: it must be a whole number above 0."))
@@ -131,8 +129,9 @@ def _overlap_request(graph: Any, configs: NemoConfigs, replicas: int) -> Request
     if callbacks := callbacks_of(graph, CommOverlapCallback):
         pins = read_overlap_settings(configs) | _arguments_of(callbacks[-1])
         return Request(pins, "tuned" if has_note(graph) else "callback")
-    if callbacks := callbacks_of(graph, MegatronCommOverlapCallback):  # it overwrites whatever the configs say
-        return Request(_arguments_of(callbacks[-1]), "stock")
+    if callbacks := callbacks_of(graph, MegatronCommOverlapCallback):  # it overwrites the configs
+        untouched = read_overlap_settings(configs).only([OverlapSettings.overlap_p2p_comm_warmup_flush])
+        return Request(untouched | _arguments_of(callbacks[-1]), "stock")
 
     # Without a callback, the configs are all there is, and no rule gets to choose.
     reduces = replicas > 1 and get(configs.ddp, OverlapSettings.overlap_grad_reduce.name, False)

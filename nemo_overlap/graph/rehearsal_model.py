@@ -24,7 +24,7 @@ _VALIDATION_BATCHES = 2
 _NEEDS_A_GPU = (
     *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
     *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
-    *("use_transformer_engine_full_layer_spec", "moe_grouped_gemm"),
+    *("use_transformer_engine_full_layer_spec", "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"),
     "deallocate_pipeline_outputs",  # gloo may still be sending the output that this frees
 )
 
@@ -35,8 +35,6 @@ def shrink(graph: Any, job: Job, options: RunOptions, keys: Pins) -> None:
         _shrink_model(config, job, has_own_tokenizer=bool(options.tokenizer) or not job.synthetic_data)
     # Each layout draws other masks, so with dropout no two would give the same losses.
     fdl.assign(config, hidden_dropout=0.0, attention_dropout=0.0)
-    if get(config, "moe_permute_fusion"):  # the emulated GPU lacks its arithmetic; preflight runs it
-        config.moe_permute_fusion = False
     if job.emulated:
         # FSDP draws the weights as it shards each layer.
         draws_alike = builds_layers_alike(config) and not (keys[Layout.fsdp] or job.full_size)

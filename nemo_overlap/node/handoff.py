@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from nemo_overlap import __version__
-from nemo_overlap.node import task_format_1
+from nemo_overlap.node import task_format_1, task_format_2
 from nemo_overlap.node.probe import Probe, contradictions
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error, warning
@@ -26,7 +26,7 @@ from nemo_overlap.plan.resume import ResumeState, resolve_resumed
 
 JOB_VARIABLE = "NEMO_OVERLAP_JOB"
 NODE_VARIABLE = "NEMO_OVERLAP_NODE"
-_FORMAT = 2
+_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Submission:
             stored = json.loads(zlib.decompress(base64.b64decode(encoded)))
             if stored["format"] == 1:
                 stored |= {"format": 2, "tasks": list(map(task_format_1.to_format_2, stored["tasks"]))}
+            if stored["format"] == 2:
+                stored |= {"format": 3, "tasks": list(map(task_format_2.to_format_3, stored["tasks"]))}
             _require_current_format(stored)
             return cls(tuple(map(Task.from_dict, stored["tasks"])), tuple(stored["escaped"]), stored["version"])
         except (ValueError, TypeError, KeyError, zlib.error) as problem:

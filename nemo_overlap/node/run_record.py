@@ -10,9 +10,10 @@ from typing import Any
 from nemo_overlap.node.checkpoint_format import is_reshardable
 from nemo_overlap.node.checkpoints import folder_of, step_of
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.plan.keys import MATHEMATICS, RETENTION, STATE, checked
+from nemo_overlap.plan.keys import MATHEMATICS, RETENTION, SPEED, STATE, checked
 from nemo_overlap.plan.records.hardware import CPU
 from nemo_overlap.plan.records.job import FULL_PRECISION, Job
+from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.run_options import RunOptions
@@ -27,6 +28,7 @@ _IN_EVERY_RECORD = (
     *("tp", "pp", "vp", "cp", "ep", "etp", "fsdp", "embedding_as_layer", "loss_as_layer"),
     *("overlap_grad_reduce", "bucket_size"),
 )
+_ONCE_ONLY_OVERRIDES = (Layout.pipeline_split, Layout.optimizer_instances)
 _WHERE_IT_RAN = (Job.gpu, Job.num_nodes, Job.gpus_per_node)
 
 
@@ -68,8 +70,11 @@ def read_resume_state(folder: str | Path, checkpoint: Path | None = None) -> Res
         return None
     with _refusing_damage(Path(folder, RECORD_FILE)):
         plan, reshardable = record["plan"], bool(checkpoint and is_reshardable(checkpoint))
-        state = plan["layout"] | plan["settings"]
+        state = plan["layout"] | plan["settings"] | plan.get("companions", {})
+        if "pipeline_layout" in state:  # its name before it was a key
+            state[Layout.pipeline_split.name] = state["pipeline_layout"] or Layout.pipeline_split.default
         pins = _mathematics(record["mathematics"]) | _state(state if reshardable else record.get("bound_to") or state)
+        pins |= checked(Pins.named(state, FROM_THE_RECORD).only(SPEED).without_none())
         pins |= Pins.named(plan, FROM_THE_RECORD).only(_WHERE_IT_RAN)
         pins |= Pins.named(record, FROM_THE_RECORD).only([RunOptions.restore_from])
         pins |= checked(Pins.named(record.get("retention", {}), FROM_THE_RECORD).only(RETENTION))
@@ -111,10 +116,11 @@ def _mathematics(stored: dict[str, Any]) -> Pins:
 def _state(stored: dict[str, Any]) -> Pins:
     """Reads what the optimizer's state depends on.
 
-    A setting that is newer than the record takes its default, which is what the run had. One whose default is None
-    could be set before we recorded it, so it stays unknown.
+    A setting that is newer than the record takes its default, which is what the run had. One that an override
+    could set before we recorded it stays unknown.
     """
-    defaults = {setting.name: setting.default for setting in STATE if setting.default is not None}
+    known = (setting for setting in STATE if setting.default is not None and setting not in _ONCE_ONLY_OVERRIDES)
+    defaults = {setting.name: setting.default for setting in known}
     required = {name: stored[name] for name in _IN_EVERY_RECORD}
     pins = checked(Pins.named(defaults | stored | required, FROM_THE_RECORD).only(STATE))
     if pins[OverlapSettings.bucket_size] is None:  # without buckets, any size will do

@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nemo_overlap.plan.findings import Finding, warning
+from nemo_overlap.plan.estimate.margin import LEAST_GAIN
+from nemo_overlap.plan.findings import Finding, note, warning
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.layout import UNEVEN_STAGES, Layout
+from nemo_overlap.plan.records.layout import END_STAGES, Layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
+from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resolve import resolve
+from nemo_overlap.plan.search.layout_keys import keys_to_get
+from nemo_overlap.plan.search.levers import LEVERS, with_levers
 
 WORTH_A_CHANGE = 1.15  # well outside the time model's error on dense models
 _FEWER_NODES_GAIN = 1.02
@@ -22,10 +27,31 @@ def better_plan_findings(plan: Plan, request: Request) -> Iterator[Finding]:
     if not (plan.ok and plan.predicted.step and plan.gpu in GPUS and (plan.job.variants or plan.job.searches)):
         return
     keys = request.layout.only(each for each in settings_of(Layout) if request.pins.set_by_user(each))
-    if keys := keys.without(UNEVEN_STAGES):
+    if keys := keys.without(END_STAGES):
         free = replace(request, pins=request.pins.without(each for each in settings_of(Layout) if each in keys))
         yield from faster_layout(plan, plan.job, free, f"Drop {keys}")
     yield from _fewer_nodes(plan, request)
+    yield from smaller_gains(plan, request)
+
+
+def smaller_gains(plan: Plan, request: Request) -> Iterator[Finding]:
+    """Names the keys that are predicted to gain too little to be a default."""
+    if not (plan.predicted.step and plan.gpu in GPUS):
+        return
+    job, hardware = plan.job, Hardware(GPUS[plan.gpu])
+    switches = (OverlapSettings.ep_overlap, OverlapSettings.overlap_p2p_comm_warmup_flush)
+    applies = (plan.layout.ep > 1, plan.overlap.overlap_p2p_comm)
+    options = [
+        Pins().pin(switch, True)
+        for switch, possible in zip(switches, applies, strict=True)
+        if possible and not (switch in request.pins or switch.of(plan.overlap))
+    ]
+    if job.recipe and (faster := with_levers(job, hardware, request, plan.layout)):
+        options.insert(0, keys_to_get(faster, job, hardware, request, starting_from=LEVERS))
+    gains = ((keys, _gain(resolve(job, hardware, request.with_pins(keys), advise=False), plan) - 1) for keys in options)
+    if listed := [f"{gain:.1%} with {keys}" for keys, gain in gains if gain >= LEAST_GAIN]:
+        message = f"On {plan.gpu}, the estimate gains {', and '.join(listed)}."
+        yield note("smaller-gain", f"{message} That is too little for a default that no GPU has measured.")
 
 
 def faster_layout(plan: Plan, job: Job, request: Request, way: str) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from nemo_overlap.plan.findings import JobError, error, raise_errors
+from nemo_overlap.plan.parsing.pipeline_split import AUTO, EVEN, layers_of_chunks
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.job import FULL_PRECISION, MAX_GPUS, Job
 from nemo_overlap.plan.records.layout import Layout, layout_pins
@@ -62,6 +63,7 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
             _config_of(recipe),
             moe_pad_expert_input_to_capacity=keys.get(RunOptions.token_dropping),
             use_sharp=keys.get(RunOptions.sharp),
+            first_last_layers_bf16=keys[Job.precision] == "fp8_current" or None,  # as in NeMo's preset
         ),
     )
     if not by_default.saves and (idle := keys.only(_NEED_CHECKPOINTS)):
@@ -69,7 +71,12 @@ def describe(recipe: Recipe, keys: Pins) -> tuple[Job, Request]:
             error("bad-value", f"{idle} needs checkpoints, and this job saves none. Add save_every, or drop that.")
         )
     job = keys.laid_over(by_default).on_nodes(num_nodes)
-    return rehearsal_of(job, keys) if runs_on_the_cpu(keys) else (job, Request(keys))
+    return rehearsal_of(job, keys) if runs_on_the_cpu(keys) else (job, Request(without_auto(keys)))
+
+
+def without_auto(keys: Pins) -> Pins:
+    """Drops `pipeline_split=auto`, which pins nothing."""
+    return keys.without([Layout.pipeline_split]) if keys[Layout.pipeline_split] == AUTO else keys
 
 
 def with_own_tokenizer(recipe: Recipe, keys: Pins) -> Pins:
@@ -116,7 +123,8 @@ def rehearsal_of(job: Job, keys: Pins) -> tuple[Job, Request]:
     by_default, pins = _small(job, keys) if keys[Job.rehearsal] else _at_full_size(job, keys)
     if by_default.full_size:  # it is a rehearsal in all but its size, even with rehearse=False
         pins = pins.without([Job.rehearsal])
-    return replace(pins.laid_over(by_default), rehearsal=True), Request(pins)
+    pins = layout_pins(pipeline_split=EVEN).because(FOR_THE_REHEARSAL) | pins
+    return replace(pins.laid_over(by_default), rehearsal=True), Request(without_auto(pins))
 
 
 def _at_full_size(job: Job, keys: Pins) -> tuple[Job, Pins]:
@@ -140,15 +148,18 @@ def _small(job: Job, keys: Pins) -> tuple[Job, Pins]:
     needs_one_stage = keys[Layout.fsdp] or keys[Layout.offload_layers]
     pp = keys.get(Layout.pp) or (2 if ranks % (2 * needed) == 0 and not needs_one_stage else 1)
     batched = keys.get(OverlapSettings.overlap_p2p_comm) is False or keys[OverlapSettings.batch_p2p_comm]
-    vp = keys.get(Layout.vp) or (2 if pp > 2 or (pp == 2 and not batched) else 1)
+    split = keys[Layout.pipeline_split]
+    chunks = () if split in (AUTO, EVEN) else layers_of_chunks(split)
+    vp = keys.get(Layout.vp) or len(chunks) // pp or (2 if pp > 2 or (pp == 2 and not batched) else 1)
     dp = max(1, ranks // (tp * pp * cp))
     ep = 2 if job.model.experts and dp % 2 == 0 else 1
-    pins = layout_pins(pp=pp, vp=vp, micro_batch_size=2, ep=ep).because(FOR_THE_REHEARSAL) | keys
+    pins = layout_pins(pp=pp, vp=vp, micro_batch_size=2, ep=ep).because(FOR_THE_REHEARSAL)
+    pins = pins.without([Layout.vp] if split == AUTO else []) | keys
 
     precision = job.precision if job.emulated or Job.precision in keys else FULL_PRECISION
     by_default = replace(
         job,
-        model=_rehearsal_model(job.model, chunks=pp * vp),
+        model=_rehearsal_model(job.model, layers=sum(chunks) or math.lcm(4, min(pp * vp, 64))),
         num_nodes=num_nodes,
         gpus_per_node=gpus_per_node,
         global_batch_size=math.lcm(16, pins[Layout.micro_batch_size] * dp * pp),
@@ -161,8 +172,8 @@ def _small(job: Job, keys: Pins) -> tuple[Job, Pins]:
     return by_default, pins
 
 
-def _rehearsal_model(model: Model, chunks: int) -> Model:
-    layers, dense_layers = math.lcm(4, min(chunks, 64)), min(model.dense_layers, 1)
+def _rehearsal_model(model: Model, layers: int) -> Model:
+    dense_layers = min(model.dense_layers, 1)
     return replace(
         model,
         layers=layers,

@@ -29,6 +29,7 @@ CALLBACK_KEYS = {setting.name: setting for setting in SETTINGS if setting.callba
 MATHEMATICS = tuple(setting for setting in SETTINGS if setting.kept == "mathematics")
 # Megatron's checkpoint holds optimizer state as it lies in the buckets of one layout. Only DP may change.
 STATE = tuple(setting for setting in SETTINGS if setting.kept == "state")
+SPEED = tuple(setting for setting in SETTINGS if setting.kept == "speed")
 RETENTION = tuple(setting for setting in SETTINGS if setting.kept == "retention")
 
 _Typed = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -54,13 +55,17 @@ def parse_keys(typed: _Typed) -> dict[str, Any]:
             except JobError as problem:
                 findings += problem.findings
             except ValueError as rule:
-                findings.append(error("bad-value", f"{key}={value!r:.200}: {key} {rule}."))
+                findings.append(error("bad-value", f"{key}={value!r:.200}: {key} {_as_sentence(rule)}"))
             else:
                 earlier = parsed.setdefault(key, clean)
                 if earlier != clean:
                     findings.append(error("bad-value", f"{key} is given as {earlier} and as {clean}. Keep one."))
     raise_errors(findings)
     return parsed
+
+
+def _as_sentence(rule: ValueError) -> str:
+    return str(rule) if str(rule).endswith("?") else f"{rule}."
 
 
 def user_pins(typed: _Typed) -> Pins:

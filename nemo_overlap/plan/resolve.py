@@ -24,6 +24,7 @@ from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos_bucket_if_faster
 from nemo_overlap.plan.rules.decisions import Decisions
 from nemo_overlap.plan.rules.environment import decide_environment
+from nemo_overlap.plan.rules.further_overlaps import decide_further_overlaps
 from nemo_overlap.plan.rules.host_memory import host_memory_findings
 from nemo_overlap.plan.rules.job_checks import hardware_findings, option_findings, setting_findings
 from nemo_overlap.plan.rules.layout_validity import layout_errors
@@ -67,8 +68,9 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
     configured = job.configured_with(recipe_settings)
     decide_tensor_overlap(configured, hardware, layout, decisions)
     context = decide_context(configured, hardware, layout, decisions)
-    decide_p2p(configured, layout, decisions)
+    decide_p2p(layout, decisions)
     decide_data_overlap(configured, gpu, layout, decisions)
+    decide_further_overlaps(configured, gpu, layout, context, decisions, priced=layout_works)
     decide_deferral(configured, hardware, layout, context, decisions)
     if not job.recipe and layout_works:
         keep_nemos_bucket_if_faster(configured, gpu, layout, context, decisions)

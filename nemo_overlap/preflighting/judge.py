@@ -6,11 +6,13 @@ from dataclasses import replace
 from nemo_overlap.plan.estimate.memory import can_estimate, estimate_stage_memory
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.findings import Finding, error, warning
+from nemo_overlap.plan.parsing.recompute_modules import module_list
 from nemo_overlap.plan.records.estimate import with_head_room_gib
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.setting import Setting
+from nemo_overlap.plan.rules.recompute import useful_modules
 from nemo_overlap.preflighting.result import Outcome, Preflight, RankTrace
 
 # The collectives that show each overlap: their kind, and their operations.
@@ -19,6 +21,29 @@ _EVIDENCE = {
     OverlapSettings.overlap_p2p_comm: ("pp", ("send", "receive")),
     OverlapSettings.overlap_grad_reduce: ("dp", ("reduce_scatter", "all_reduce")),
     OverlapSettings.overlap_param_gather: ("dp", ("all_gather",)),
+}
+
+
+_BLOCKING_ANYWAY = 2  # exchanges of a stage whose warm-up and flush overlap: its first input, and its first gradient
+
+
+def _deferred(_: Plan, ranks: Sequence[RankTrace]) -> bool:
+    return any(trace.deferred for trace in ranks)
+
+
+def _paired(plan: Plan, ranks: Sequence[RankTrace]) -> bool:
+    """In a short step, an early stage may run all its forward passes before any backward pass."""
+    return any(trace.paired_passes for trace in ranks) or all(trace.stage < plan.layout.pp - 1 for trace in ranks)
+
+
+def _never_blocked(_: Plan, ranks: Sequence[RankTrace]) -> bool:
+    return all(trace.blocking_exchanges <= _BLOCKING_ANYWAY for trace in ranks)
+
+
+_COUNTED = {
+    OverlapSettings.defer_embedding_wgrad_compute: _deferred,
+    OverlapSettings.ep_overlap: _paired,
+    OverlapSettings.overlap_p2p_comm_warmup_flush: _never_blocked,
 }
 
 
@@ -32,6 +57,7 @@ def judge(plan: Plan, outcomes: Sequence[Outcome]) -> Preflight:
         findings += _layer_findings(plan, stages)
         if ranks:
             findings += _overlap_findings(plan, ranks)
+            findings += _lever_findings(plan, ranks, stages)
     return Preflight(plan, tuple(dict.fromkeys(findings)), tuple(ranks), tuple(stages))
 
 
@@ -80,7 +106,7 @@ def _layer_findings(plan: Plan, stages: Sequence[RankTrace]) -> Iterator[Finding
 
 
 def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Finding]:
-    for setting in (*_EVIDENCE, OverlapSettings.defer_embedding_wgrad_compute):
+    for setting in (*_EVIDENCE, *_COUNTED):
         if setting.of(plan.overlap) and not _happened(setting, plan, ranks):
             message = (
                 f"The plan has {setting.name}=True, and the run did not do it. Look for a callback, a plugin or a "
@@ -89,9 +115,27 @@ def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Findin
             yield error("overlap-missing", message)
 
 
+def _lever_findings(plan: Plan, ranks: Sequence[RankTrace], stages: Sequence[RankTrace]) -> Iterator[Finding]:
+    layout, missing = plan.layout, []
+    planned = [sum(layout.stated_chunks[stage.stage :: layout.pp]) for stage in stages]
+    if layout.stated_chunks and any(
+        stage.layers not in (None, own) for stage, own in zip(stages, planned, strict=True)
+    ):
+        missing.append(f"pipeline_split={layout.pipeline_split}")
+    if any(trace.optimizer_instances != layout.optimizer_instances for trace in ranks):
+        missing.append(f"optimizer_instances={layout.optimizer_instances}")
+    asked = set(module_list(layout.recompute_modules)) & set(useful_modules(plan.job, layout))
+    built = {module for stage in stages for module in stage.recomputed}
+    if layout.recompute == "selective" and plan.job.is_modelled and asked - built:
+        missing.append(f"recompute_modules={layout.recompute_modules}")
+    for lever in missing:
+        way_out = "Look for a callback, a plugin or a layer spec that overrules it."
+        yield error("lever-missing", f"The plan has {lever}, and the run did not. {way_out}")
+
+
 def _happened(setting: Setting[bool], plan: Plan, ranks: Sequence[RankTrace]) -> bool:
-    if setting is OverlapSettings.defer_embedding_wgrad_compute:
-        return any(trace.deferred for trace in ranks)
+    if setting in _COUNTED:
+        return _COUNTED[setting](plan, ranks)
     kind, operations = _EVIDENCE[setting]
     shown = [
         any(c.kind == kind and c.op in operations and c.overlapped is not False for c in trace.collectives)

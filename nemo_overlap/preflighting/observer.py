@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 from megatron.core import parallel_state
-from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from nemo_overlap.emulator import collectives
@@ -16,6 +15,7 @@ from nemo_overlap.emulator.native import userbuffers
 from nemo_overlap.plan.estimate.memory import GIB
 from nemo_overlap.plan.findings import Finding
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.preflighting import levers
 from nemo_overlap.preflighting.changes import STEPS, fewest_micro_batches, micro_batches_for_peak
 from nemo_overlap.preflighting.result import Collectives, RankTrace
 from nemo_overlap.preflighting.updates import WeightUpdates
@@ -42,6 +42,7 @@ class Observer(Callback):
         self._trace = RankTrace(rank=0, stage=0)
         self._updates: WeightUpdates | None = None
         self._callbacks: list[Any] = []
+        self._watch = levers.Watch()
 
     def trace(self) -> RankTrace:
         trace = replace(self._trace, peak_memory_gib=USAGE.peak / GIB)
@@ -65,7 +66,8 @@ class Observer(Callback):
         buffers = [buffer for chunk in chunks for buffer in _gradient_buffers(chunk)]
         self._trace.gradient_elements = max(map(_elements_to_overlap, buffers), default=None)
         self._shorten_steps(trainer)
-        self._watch_deferral()
+        self._watch.install()
+        self._trace.recomputed = levers.recomputed_modules(chunks)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._steps:
@@ -80,10 +82,12 @@ class Observer(Callback):
         if self._updates is None:
             self._updates = WeightUpdates(list(trainer.strategy.megatron_parallel))
         collectives.LOG.clear()
+        self._watch.start()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         collectives.settle()
         self._trace.collectives = _by_kind(collectives.LOG)
+        self._watch.write_to(self._trace)
         if self._plan.layout.cuda_graphs and trainer.global_step == 1 and self._updates:
             # A replay allocates nothing, so the first step stands for all. It ran before Adam had any state.
             USAGE.peak = max(USAGE.peak, self._updates.peak_without_state + self._updates.new_state_bytes)
@@ -117,15 +121,6 @@ class Observer(Callback):
             return replace(full_length(step), num_microbatches=count)
 
         sampler.on_megatron_step_start = shortened
-
-    def _watch_deferral(self) -> None:
-        drain = schedules.drain_embedding_wgrad_compute
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            self._trace.deferred = True
-            return drain(*args, **kwargs)
-
-        schedules.drain_embedding_wgrad_compute = watched
 
 
 def _count_layers(chunks: list[Any]) -> int | None:

@@ -40,6 +40,10 @@ class RankTrace:
     stale_weights: list[str] = field(default_factory=list)
     gradient_elements: int | None = None  # of the largest buffer that ranks share, without its largest weight
     deferred: bool = False
+    paired_passes: int = 0  # forward passes that expert overlap ran beside a backward pass, in the second step
+    blocking_exchanges: int = 0  # with another stage, in the second step
+    optimizer_instances: int = 1  # between which it reduced gradients
+    recomputed: list[str] = field(default_factory=list)  # the modules that its layers are built to run again
     validated: bool = False
     saved: bool = False
     collectives: list[Collectives] = field(default_factory=list)

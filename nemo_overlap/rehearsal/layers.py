@@ -25,6 +25,7 @@ def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> An
         attention.q_layernorm = attention.k_layernorm = _Norm
     spec.module, spec.params = _Layer, {"seed": seed}
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
+    _seed_after_the_layers(config, vp_stage, seed)
     return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, vp_stage), layer_norm=_Norm)
 
 
@@ -33,7 +34,15 @@ def emulated_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) 
     torch.manual_seed(seed)
     spec = default_layer_spec(config, vp_stage)
     spec.module, spec.params = _Layer, {"seed": seed}
+    _seed_after_the_layers(config, vp_stage, seed)
     return spec
+
+
+def _seed_after_the_layers(config: Any, vp_stage: int | None, seed: int) -> None:
+    """Seeds the output layer as the last layer would, in a chunk that has no layer and no embedding."""
+    offset = get_transformer_layer_offset(config, vp_stage)
+    if offset == config.num_layers:
+        torch.manual_seed(10_000 * (1000 * seed + offset))
 
 
 def _without(config: Any, flag: str) -> Any:

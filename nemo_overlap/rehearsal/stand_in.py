@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import param_and_grad_buffer
-from megatron.core.pipeline_parallel import p2p_communication, schedules
+from megatron.core.models.gpt import GPTModel
+from megatron.core.pipeline_parallel import combined_1f1b, p2p_communication, schedules
 from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch.overrides import TorchFunctionMode
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from nemo_overlap.emulator import streams, weight_gradient
 from nemo_overlap.emulator.device import issued
 from nemo_overlap.rehearsal import checkpoints, gloo
+from nemo_overlap.training.expert_overlap import core_model
 
 
 @functools.cache
@@ -27,6 +29,7 @@ def install() -> None:
     _CudaIsCpu().__enter__()
     _replace_cuda()
     _replace_kernels()
+    _unwrap_without_float16_module()
     checkpoints.install()
     gloo.install()
     count_communication()
@@ -54,6 +57,8 @@ def _replace_cuda() -> None:
         synchronize=lambda *_: None,
         get_device_capability=lambda *_: (0, 0),
     )
+    vars(torch.cuda.nvtx).update(range_push=lambda _: None, range_pop=lambda: None)
+    torch.Tensor.record_stream = lambda *_: None
     torch.nn.Module.cuda = lambda module, device=None: module
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
@@ -68,6 +73,12 @@ def _replace_kernels() -> None:
     token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
         tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
     )
+
+
+def _unwrap_without_float16_module() -> None:
+    """Expert overlap looks for Megatron's model. In fp32 no wrapper hides it, and NeMo's chunk passes for it."""
+    unwrap = combined_1f1b.get_attr_wrapped_model
+    combined_1f1b.get_attr_wrapped_model = lambda model, name, **options: unwrap(core_model(model), name, **options)
 
 
 def count_communication() -> None:
@@ -89,4 +100,5 @@ def count_communication() -> None:
     count(layers, "dist_reduce_scatter_func", "tensor-parallel reduce-scatters")
     count(p2p_communication.P2PCommunicator, "_communicate", "pipeline exchanges")
     count(token_dispatcher, "all_to_all", "expert all-to-alls")
+    count(GPTModel, "build_schedule_plan", "forward passes in expert overlap's schedule", timed=False)
     count(schedules, "drain_embedding_wgrad_compute", "drains of deferred embedding gradients", timed=False)

@@ -20,6 +20,7 @@ from nemo_overlap.plan.records.request import Mode, Request
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.training import (
     context,
+    expert_overlap,
     fields,
     gradient_sync,
     optimizer_state,
@@ -60,6 +61,7 @@ class CommOverlapCallback(Callback):
     Args:
         tp_comm_overlap_cfg: one of NeMo's presets, a dict, or the path of a YAML file in Megatron-LM's form.
         bucket_size: in parameter elements.
+        overlap_p2p_comm_warmup_flush, ep_overlap: two overlaps that NeMo's callback lacks.
         cp_algorithm, ulysses, cp_window, cp_send_recv_overlap: see docs/long-context.md.
         link_gbps: the network's rate for each GPU. If given, the bucket size is chosen for it.
         memory_check: False lets a job run that is estimated not to fit.
@@ -85,6 +87,8 @@ class CommOverlapCallback(Callback):
         defer_embedding_wgrad_compute: bool | None = None,
         wgrad_deferral_limit: int | None = None,
         *,
+        overlap_p2p_comm_warmup_flush: bool | None = None,
+        ep_overlap: bool | None = None,
         cp_algorithm: str | None = None,
         ulysses: int | None = None,
         cp_window: int | None = None,
@@ -176,6 +180,16 @@ class CommOverlapCallback(Callback):
             self._record = recording.make_record(self.plan, configs, note, node.probe if node else None, loaded)
             if not trainer.ckpt_path:  # a job that fails to resume must leave the run's record as it was
                 self._save_record(trainer)
+
+    def on_megatron_step_start(self, step: Any) -> Any:
+        if self.plan and self.plan.overlap.ep_overlap and not step.forward_only:
+            expert_overlap.switch(step.pipeline, on=True)
+            step.forward_step_func = expert_overlap.with_schedule_plans(step.forward_step_func, step.pipeline)
+        return step
+
+    def on_megatron_microbatches_end(self, step: Any) -> None:
+        if self.plan and self.plan.overlap.ep_overlap:  # so that no checkpoint or later stage finds it on
+            expert_overlap.switch(step.pipeline, on=False)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         self._save_record(trainer)

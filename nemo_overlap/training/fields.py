@@ -8,6 +8,8 @@ from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 from nemo_overlap.plan.keys import user_pins
+from nemo_overlap.plan.parsing.pipeline_split import EVEN
+from nemo_overlap.plan.parsing.recompute_modules import NO_MODULES, module_list
 from nemo_overlap.plan.parsing.userbuffer_table import reduce_scatter_dgrads
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
@@ -54,6 +56,22 @@ def _read_recompute_layers(configs: NemoConfigs) -> int:
     return layers
 
 
+def _read_parsed(setting: Setting[str], value: Any) -> str:
+    return user_pins({setting.name: value})[setting]
+
+
+def _read_split(configs: NemoConfigs) -> str:
+    split = configs.read(*Layout.pipeline_split.targets)
+    return _read_parsed(Layout.pipeline_split, get(split, "input_data", split))  # Megatron's class has its source
+
+
+def _read_recompute_modules(configs: NemoConfigs) -> str:
+    default, modules = ["core_attn"], configs.read(*Layout.recompute_modules.targets)
+    if get(configs.config, "recompute_granularity") == "selective":
+        return _read_parsed(Layout.recompute_modules, default if modules is None else modules)
+    return NO_MODULES if modules == default else _read_parsed(Layout.recompute_modules, modules)
+
+
 def _read_offload_layers(configs: NemoConfigs) -> int:
     offloads, layers = map(configs.read, Layout.offload_layers.targets)
     return layers if offloads and layers else 0
@@ -73,6 +91,12 @@ _CONVERSIONS: dict[Setting[Any], _Conversion] = {
     Layout.recompute: _Conversion(
         lambda configs: get(configs.config, "recompute_granularity", "none"),
         lambda _, layout: (None if layout.recompute == "none" else layout.recompute,),
+    ),
+    Layout.pipeline_split: _Conversion(
+        _read_split, lambda _, layout: (None if layout.pipeline_split == EVEN else layout.pipeline_split,)
+    ),
+    Layout.recompute_modules: _Conversion(
+        _read_recompute_modules, lambda _, layout: (module_list(layout.recompute_modules) or None,)
     ),
     Layout.recompute_layers: _Conversion(_read_recompute_layers, lambda _, layout: (layout.recompute_layers or None,)),
     Layout.offload_layers: _Conversion(

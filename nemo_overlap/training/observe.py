@@ -16,6 +16,8 @@ from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.layer_spec import has_local_layers
 from nemo_overlap.training.model_shape import read_model
 
+_BY_FP8_RECIPE: dict[str, Precision] = {"tensorwise": "fp8_current", "blockwise": "fp8_block", "mxfp8": "mxfp8"}
+
 
 def read_job(configs: NemoConfigs, num_nodes: int, gpus_per_node: int, adapters: Any) -> Job:
     """Makes a job of configs about which nothing else is known. `adapters` is NeMo's PEFT, if the job has one."""
@@ -104,7 +106,9 @@ def _lora_targets(adapters: Any) -> list[str] | None:
 def _read_precision(configs: NemoConfigs) -> Precision:
     source = configs.precision or configs.config
     if get(source, "fp8"):
-        return "mxfp8" if as_json(get(source, "fp8_recipe")) == "mxfp8" else "fp8"
+        return _BY_FP8_RECIPE.get(as_json(get(source, "fp8_recipe")), "fp8")
+    if get(source, "fp4"):
+        return "nvfp4"
     named = str(get(source, "precision", ""))  # the plugin's argument; built objects have the two flags
     if get(source, "bf16") or named.startswith("bf16"):
         return "bf16"

@@ -188,7 +188,7 @@ def test_p2p(job, overlapped, batched):
         ("p2p-both", dict(batch_p2p_comm=True, request=STOCK)),
         ("p2p-overlap-needs-vp", dict(pp=4, vp=1, overlap_p2p_comm=True)),
         ("interleaving-needs-p2p-overlap", dict(pp=2, vp=2, overlap_p2p_comm=False)),
-        ("warmup-flush-needs-p2p-overlap", dict(pp=4, vp=1, config={"overlap_p2p_comm_warmup_flush": True})),
+        ("warmup-flush-needs-p2p-overlap", dict(pp=4, vp=1, overlap_p2p_comm_warmup_flush=True)),
         ("param-overlap-needs-grad-overlap", dict(overlap_param_gather=True, overlap_grad_reduce=False)),
         ("deferral-limit", dict(wgrad_deferral_limit=1)),
         ("deferral-limit", dict(wgrad_deferral_limit=-1)),

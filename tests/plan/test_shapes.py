@@ -2,8 +2,9 @@
 
 import pytest
 
-from nemo_overlap.plan.parsing.pipeline_layout import parse_chunks
-from nemo_overlap.plan.rules.pipeline_split import chunk_sizes
+from nemo_overlap.plan.estimate.stages import chunk_layers
+from nemo_overlap.plan.findings import JobError
+from nemo_overlap.plan.parsing.pipeline_split import parse_chunks, pipeline_split
 from tests.support.plans import codes, job_and_request, layout_of, message, plan_of
 
 pytestmark = pytest.mark.quick
@@ -37,12 +38,12 @@ def test_latent_attention_gets_no_all_to_all():
 
 
 def test_the_replicas_divide_into_the_optimizers_instances():
-    plan = plan_of("llama3_70b", "b200", num_nodes=16, config=dict(num_distributed_optimizer_instances=16))
+    plan = plan_of("llama3_70b", "b200", num_nodes=16, optimizer_instances=16)
     assert (plan.ok, plan.layout.replicas % 16) == (True, 0)
 
 
 def test_a_written_layout_decides_vp_and_takes_the_place_of_counted_ends():
-    plan = plan_of("llama31_405b", num_nodes=128, pp=8, config=dict(pipeline_layout="Et*3|(t*4|)*30t*3L"))
+    plan = plan_of("llama31_405b", num_nodes=128, pp=8, pipeline_split="Et*3|(t*4|)*30t*3L")
     assert (plan.ok, plan.layout.vp, plan.layout.embedding_as_layer) == (True, 4, False)
 
 
@@ -50,19 +51,31 @@ def test_a_written_layout_decides_vp_and_takes_the_place_of_counted_ends():
     ("written", "said"),
     [
         ("Et*16|t*16", "in that order"),
-        ("Et*16|t*16x|L", "not 'x'"),
-        ("Et*99999|L", "not '*'"),
         ("Et*16|t*16|L", "must divide by PP 2"),
-        ([["embedding", "layer"]], "embedding, decoder"),
     ],
 )
 def test_a_wrong_layout_is_explained(written, said):
-    assert said in message(plan_of("llama3_8b", pp=2, vp=1, config=dict(pipeline_layout=written)), "pipeline-layout")
+    assert said in message(plan_of("llama3_8b", pp=2, vp=1, pipeline_split=written), "pipeline-layout")
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("Et*16|t*16x|L", "not 'x'"),
+        ("Et*99999|L", "not '\\*'"),
+        ("E(t*9999|)*9999L", "at most 100,000 letters"),
+        ("evn", "must be auto, even, or a layout"),
+        ([["embedding", "layer"]], "embedding, decoder"),
+    ],
+)
+def test_a_malformed_layout_is_refused_as_it_is_read(written, said):
+    with pytest.raises(JobError, match=said):
+        job_and_request(pipeline_split=written)
 
 
 def test_both_forms_of_a_layout_agree():
     as_lists = [["embedding", "decoder"], [], ["Decoder", "decoder", "mtp", "loss"]]
-    assert parse_chunks(as_lists) == parse_chunks("Et||t*2,mL") == ("Et", "", "ttmL")
+    assert parse_chunks(pipeline_split(as_lists)) == parse_chunks(pipeline_split("Et||t*2,mL")) == ("Et", "", "ttmL")
 
 
 @pytest.mark.parametrize(
@@ -72,12 +85,12 @@ def test_both_forms_of_a_layout_agree():
         (dict(pp=2, embedding_as_layer=True, loss_as_layer=True), {16}),
         (dict(pp=3, loss_as_layer=True), {10, 11}),
         (dict(pp=4, vp=2, first_stage_layers=2), {1, 5}),
-        (dict(pp=2, pipeline_layout="Et*20|t*12L"), {12, 20}),
+        (dict(pp=2, pipeline_split="Et*20|t*12L"), {12, 20}),
     ],
 )
 def test_chunk_sizes(values, sizes):
     job, _ = job_and_request("llama3_8b")
-    assert chunk_sizes(job, layout_of(job, values)) == sizes
+    assert set(chunk_layers(job, layout_of(job, values))) == sizes
 
 
 def test_a_number_of_layers_to_recompute_is_not_dropped_in_silence():

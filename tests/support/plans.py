@@ -7,7 +7,7 @@ from itertools import islice
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
-from nemo_overlap.plan.records.layout import UNEVEN_STAGES, make_layout
+from nemo_overlap.plan.records.layout import END_STAGES, make_layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.request import Request
@@ -26,9 +26,9 @@ def plan_of(name="llama3_70b", gpu="h100", *, job=None, config=None, request=Non
     """`job`, `config`, `request` and `hardware` override fields that no key reaches. `config` is the user's."""
     described, asked = job_and_request(name, gpu=gpu, **keys)
     overrides = Pins.named(config or {})
-    observed = overrides.without(UNEVEN_STAGES).by_name
+    observed = overrides.without(END_STAGES).by_name
     described = replace(described, config=replace(described.config, **observed), **job or {})
-    asked = asked.with_pins(overrides.only([*UNEVEN_STAGES, *settings_of(RecipeSettings)]))
+    asked = asked.with_pins(overrides.only([*END_STAGES, *settings_of(RecipeSettings)]))
     return resolve(described, Hardware(GPUS[gpu], **hardware or {}), replace(asked, **request or {}))
 
 

@@ -14,6 +14,8 @@ import nemo_run as run
 import torch
 from lightning.pytorch.callbacks import Callback, LambdaCallback
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerLayer
+from megatron.core.transformer.mlp import MLP
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import PerfEnvPlugin
@@ -27,12 +29,18 @@ NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_p2p_comm=False, defer_embed
 class Recorder(Callback):
     def __init__(self, folder):
         self.folder = folder
-        self.seen = {"losses": [], "norms": [], "collecting": [], "rates": []}
+        self.seen = {"losses": [], "norms": [], "collecting": [], "rates": [], "mlp_passes": 0}
 
-    def on_train_start(self, *_):
+    def on_train_start(self, trainer, _):
+        for module in trainer.strategy.megatron_parallel.modules():
+            if isinstance(module, MLP):
+                module.register_forward_hook(self.count_mlp_pass)
         with get_cuda_rng_tracker().fork():
             tracked = torch.rand(1).item()
         self.seen["random"] = [random.random(), torch.rand(1).item(), tracked]
+
+    def count_mlp_pass(self, *_):
+        self.seen["mlp_passes"] += 1
 
     def on_train_batch_start(self, trainer, *_):
         groups = trainer.optimizers[0].param_groups
@@ -49,6 +57,8 @@ class Recorder(Callback):
         chunks = list(trainer.strategy.megatron_parallel)
         self.seen |= {
             "issued": issued,
+            "layers": [sum(isinstance(module, TransformerLayer) for module in chunk.modules()) for chunk in chunks],
+            "optimized": sum(each.numel() for group in trainer.optimizers[0].param_groups for each in group["params"]),
             "threads": torch.get_num_threads(),
             "buckets": [len(vars(chunk.module).get("bucket_groups", ())) for chunk in chunks],
             "chunks_overlap_p2p": [chunk.config.overlap_p2p_comm for chunk in chunks],

@@ -1,9 +1,13 @@
 """What the forward pass keeps for the backward pass, in bytes on one rank."""
 
+from typing import NamedTuple
+
+from nemo_overlap.plan.estimate.replay import warm_up_passes
 from nemo_overlap.plan.estimate.stages import (
     Stage,
     embedding_parameters,
     is_adapted,
+    quantised_bytes,
     recomputed_layers,
     recomputes,
     value_bytes,
@@ -37,27 +41,27 @@ def layer_bytes(job: Job, layout: Layout, context: ContextParallelPlan | None = 
     kept += _norm_output_bytes(job, layout) + _attention_bytes(job, layout, context) + _dropout_mask_bytes(job, layout)
     if not _recomputes_mlp(job, layout):
         kept += _mlp_block_bytes(job, layout)
-    if recomputes(job, layout, "core_attn"):
+    if recomputes(layout, "core_attn"):
         return kept
     return kept + attention_scores(job, layout) * (2 * value_bytes(job) + 1)  # softmax, dropout and its mask
 
 
-def _input_bytes(job: Job, linear: str) -> int:
+def _input_bytes(job: Job, linear: str) -> float:
     """Sizes an element of a linear layer's input, as it is kept for a weight's gradient. A frozen one keeps none."""
     if job.adapters:
         return value_bytes(job) if is_adapted(job, linear) else 0
-    return 1 if job.fp8 else value_bytes(job)
+    return quantised_bytes(job) or value_bytes(job)
 
 
 def _norm_output_bytes(job: Job, layout: Layout) -> float:
     model, value = job.model, value_bytes(job)
     # Megatron recomputes only a norm that is a module of its own, and not a part of the next linear layer.
-    dropped = recomputes(job, layout, "layernorm")
+    dropped = recomputes(layout, "layernorm")
     before_attention = 0 if model.kv_rank and dropped else _input_bytes(job, model.attention_linears[0].name)
-    if model.kv_rank and job.fp8:  # each of two linear layers casts its own
+    if model.kv_rank and job.quantised:  # each of two linear layers casts its own
         before_attention *= 2
     if model.experts:  # the router never reads its input in FP8
-        before_mlp = 0 if dropped else value
+        before_mlp: float = 0 if dropped else value
     else:
         before_mlp = 0 if _recomputes_mlp(job, layout) else _input_bytes(job, "linear_fc1")
     # Beside this rank's tokens, an adapter keeps those of all TP ranks.
@@ -69,8 +73,8 @@ def _norm_output_bytes(job: Job, layout: Layout) -> float:
 def _attention_bytes(job: Job, layout: Layout, context: ContextParallelPlan | None) -> float:
     model, value = job.model, value_bytes(job)
     # Attention keeps its output, which is the projection's input too unless that is cast.
-    split = model.output_width * (value + (job.fp8 and not job.adapters))
-    if not (model.kv_rank and recomputes(job, layout, "mla_up_proj")):
+    split = model.output_width * (value + (0 if job.adapters else quantised_bytes(job)))
+    if not (model.kv_rank and recomputes(layout, "mla_up_proj")):
         split += (model.query_width + model.key_value_width) * value
     if model.kv_rank:  # the compressed states, before and after their norms
         split += (model.q_rank + model.kv_rank) * (value + _input_bytes(job, "linear_kv_up_proj"))
@@ -86,7 +90,7 @@ def _attention_bytes(job: Job, layout: Layout, context: ContextParallelPlan | No
 
 
 def _recomputes_mlp(job: Job, layout: Layout) -> bool:
-    return recomputes(job, layout, "moe" if job.model.experts else "mlp")
+    return recomputes(layout, "moe" if job.model.experts else "mlp")
 
 
 def _mlp_block_bytes(job: Job, layout: Layout) -> float:
@@ -98,9 +102,9 @@ def _mlp_block_bytes(job: Job, layout: Layout) -> float:
     if not model.experts:
         return layout.tokens_per_micro_batch(job) * model.ffn * (first + rest) / layout.tp
     weighting = value if job.config.bias_activation_fusion is False else 0  # by the router's score, in its own kernel
-    expert = model.ffn * (first + (0 if recomputes(job, layout, "moe_act") else rest + weighting))
+    expert = model.ffn * (first + (0 if recomputes(layout, "moe_act") else rest + weighting))
     split = model.experts_per_token * (expert + model.hidden * _input_bytes(job, "linear_fc1") * layout.etp)
-    if not recomputes(job, layout, "shared_experts"):
+    if not recomputes(layout, "shared_experts"):
         split += model.shared_ffn * (first + rest)
     if model.shared_ffn and job.config.moe_shared_expert_overlap and layout.tp > 1:  # it gathers its input itself
         split += model.hidden * layout.tp * _input_bytes(job, "linear_fc1")
@@ -124,13 +128,15 @@ def _left_by_offload_bytes(job: Job, layout: Layout) -> float:
     return activation_input + _dropout_mask_bytes(job, layout)
 
 
-def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int) -> int:
+def group_size(job: Job, pp: int, vp: int) -> int:
+    """Returns the size of the groups in which the schedule runs micro-batches. Only interleaving tells them apart."""
+    return (vp > 1 and job.config.microbatch_group_size_per_vp_stage) or pp
+
+
+def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int, ep_overlap: bool = False) -> int:
     """Returns how many forward passes of a chunk Megatron's schedule runs on a stage before its first backward pass."""
-    later_stages = pp - rank - 1
-    if pp == 1 or vp == 1:
-        return min(later_stages + 1, micro_batches)
-    group = job.config.microbatch_group_size_per_vp_stage or pp
-    return min(2 * later_stages + (vp - 1) * group + 1, micro_batches * vp)
+    ahead = warm_up_passes(pp, vp, group_size(job, pp, vp), rank) + (ep_overlap and vp > 1)
+    return min(ahead + 1, micro_batches * vp)
 
 
 def mlp_gradient_bytes(job: Job, layout: Layout) -> float:
@@ -150,26 +156,61 @@ def _passing_bytes(job: Job, layout: Layout) -> float:
     return passing
 
 
-def stage_bytes(job: Job, layout: Layout, stage: Stage, context: ContextParallelPlan | None, logits: float) -> float:
+class LayerBytes(NamedTuple):
+    """What one micro-batch takes in one layer, on any stage."""
+
+    hidden_state: float
+    kept: float
+    kept_if_dense: float  # in a model with experts
+    left_by_offload: float
+    mlp_gradients: float
+    passing: float
+
+    @classmethod
+    def of(cls, job: Job, layout: Layout, context: ContextParallelPlan | None) -> "LayerBytes":
+        return cls(
+            hidden_state_bytes(job, layout),
+            layer_bytes(job, layout, context),
+            layer_bytes(job.all_dense, layout, context) if job.model.dense_layers else 0,
+            _left_by_offload_bytes(job, layout) if layout.offload_layers else 0,
+            mlp_gradient_bytes(job, layout),
+            _passing_bytes(job, layout),
+        )
+
+
+def stage_bytes(job: Job, layout: Layout, stage: Stage, sizes: LayerBytes, ep_overlap: bool, logits: float) -> float:
     """Returns the bytes of activations at the stage's peak. `logits` are counted apart, and gone while a layer runs."""
-    hidden_state, layer = hidden_state_bytes(job, layout), layer_bytes(job, layout, context)
+    hidden_state, layer = sizes.hidden_state, sizes.kept
     if stage.dense_layers:
-        layer += (layer_bytes(job.all_dense, layout, context) - layer) * stage.dense_layers / stage.layers
+        layer += (sizes.kept_if_dense - layer) * stage.dense_layers / stage.layers
     recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)
     whole_layers = stage.layers - recomputed - offloaded
-    remains = recomputed * hidden_state + offloaded * _left_by_offload_bytes(job, layout)
+    remains = recomputed * hidden_state + offloaded * sizes.left_by_offload
     if layout.cuda_graphs and layout.pp > 1:  # each layer's graph has buffers of its own for its input and output
         remains += 2 * stage.layers * hidden_state
     chunk = (whole_layers * layer + remains) / layout.vp
     # The backward pass needs room before it frees any: for the MLP's gradients, or for the embedding's.
-    working = mlp_gradient_bytes(job, layout)
+    working = sizes.mlp_gradients
     # The layer that is being fetched or rebuilt. The first layers are recomputed, so any other is freed before.
     if offloaded or (recomputed and not whole_layers):
         working += layer
-    working += max(0, _passing_bytes(job, layout) - logits)
+    working += max(0, sizes.passing - logits)
     if layout.interleaved:
         working += _IN_TRANSIT * hidden_state
     if stage.rank == 0 and not job.adapters:
         working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
-    in_flight = chunks_in_flight(job, max(1, layout.micro_batches(job)), layout.pp, layout.vp, stage.rank)
-    return chunk * in_flight + working
+    if ep_overlap and layout.pp == 1:  # the next forward pass fills a layer before the backward pass has freed one
+        working += layer
+    count = max(1, layout.micro_batches(job))
+    in_flight = chunks_in_flight(job, count, layout.pp, layout.vp, stage.rank, ep_overlap)
+    beyond_the_mean = _unequal_chunks_bytes(job, layout, stage, in_flight, layer) if layout.stated_chunks else 0
+    return chunk * in_flight + beyond_the_mean + working
+
+
+def _unequal_chunks_bytes(job: Job, layout: Layout, stage: Stage, in_flight: int, layer: float) -> float:
+    """A rank holds a group of each chunk, and a few passes more or fewer, which may be of any one chunk."""
+    if in_flight == layout.micro_batches(job) * layout.vp:
+        return 0
+    whole = [max(0, layers - layout.recompute_layers) for layers in layout.stated_chunks[stage.rank :: layout.pp]]
+    further, mean = in_flight - group_size(job, layout.pp, layout.vp) * layout.vp, sum(whole) / layout.vp
+    return max(further * (layers - mean) for layers in whole) * layer

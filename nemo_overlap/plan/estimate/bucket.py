@@ -15,7 +15,7 @@ LARGEST = 2**29  # a GiB in bf16, at which measured collectives have reached the
 
 def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
     """Chooses the smallest power of two of elements that is bandwidth-bound, unless that leaves too few buckets."""
-    ring = group(job, gpu, max(2, layout.replicas), layout.tp)
+    ring = group(job, gpu, max(2, layout.replicas // layout.optimizer_instances), layout.tp)
     if gpu is CPU:  # gloo goes through the network, also within a node
         rate = (job.link_gbps or gpu.link_gbps) * 1e9 / 8 * NETWORK_EFFICIENCY
         ring = ring._replace(ring_rate=rate, hop_s=GLOO_HOP_S)

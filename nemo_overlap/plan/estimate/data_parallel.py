@@ -9,6 +9,7 @@ from nemo_overlap.plan.estimate.stages import (
     expert_replicas,
     gathered_weight_bytes,
     gradient_bytes,
+    shard_parameters,
     value_bytes,
 )
 from nemo_overlap.plan.records.hardware import Gpu
@@ -25,8 +26,9 @@ def data_parallel_s(
     """
     if layout.replicas == 1 and (not first.experts or expert_replicas(layout) == 1):
         return 0, 0
-    ring = group(job, gpu, layout.replicas, layout.tp)
-    expert_ring = group(job, gpu, expert_replicas(layout), layout.etp * layout.ep)
+    instances = layout.optimizer_instances
+    ring = group(job, gpu, layout.replicas // instances, layout.tp)
+    expert_ring = group(job, gpu, expert_replicas(layout) // instances, layout.etp * layout.ep)
     embedding, vp = min(first.embeddings, embedding_parameters(job, layout)), layout.vp
     bucket = overlaps.bucket_size or choose_bucket_size(job, gpu, layout)
 
@@ -51,13 +53,25 @@ def data_parallel_s(
     gradient = gradient_bytes(job) * (1 if sharded else 2)
     reduce, reduce_end = transfer_s(gradient, gradient, overlaps.grad_reduce)
     gather, gather_end = transfer_s(gathered_weight_bytes(job), value_bytes(job), overlaps.param_gather)
+    between = _between_instances_s(job, gpu, layout, first, bucket)
     if layout.fsdp:  # every micro-batch gathers twice and reduces once, always beside compute
         count = layout.micro_batches(job)
         each = left_exposed(gather, forward, drag) + left_exposed(gather + reduce, backward, drag)
-        total = count * (2 * gather + reduce)
-        return total, min(total, count * each + gather_end + reduce_end)
+        total = count * (2 * gather + reduce) + between
+        return total, min(total, count * each + gather_end + reduce_end + left_exposed(between, backward, drag))
+    reduce, reduce_end = reduce + between, reduce_end * (1 + between / reduce) if reduce else between
     exposed = exposed_s(reduce, reduce_end, backward) if overlaps.grad_reduce else reduce
     if not sharded:
         return reduce, exposed
     exposed_gather = exposed_s(gather, gather_end, forward) if overlaps.param_gather else gather
     return reduce + gather, exposed + exposed_gather
+
+
+def _between_instances_s(job: Job, gpu: Gpu, layout: Layout, stage: Stage, bucket: int) -> float:
+    """Times the all-reduce of each rank's shard of the gradients with the same shard in the other instances."""
+    instances = layout.optimizer_instances
+    if instances == 1:
+        return 0
+    calls = stage.layers if layout.fsdp else max(1, stage.dense / layout.vp / bucket) + layout.vp - 1
+    across = group(job, gpu, instances, layout.replicas // instances * layout.tp)
+    return 2 * across.gather_s(shard_parameters(layout, stage) * gradient_bytes(job), calls) + calls * CALL_S

@@ -22,7 +22,7 @@ SMALLEST_LIMIT = 2  # Megatron's drain crashes with 1
 
 @dataclass(frozen=True)
 class DeferralCosts:
-    """A limit of 0 stands for no deferral here. A higher limit never takes less memory, nor more time."""
+    """A limit of 0 stands for no deferral here. A higher limit never takes less memory."""
 
     job: Job
     gpu: Gpu
@@ -43,6 +43,10 @@ class DeferralCosts:
         """Finds the largest limit at which the last stage still holds no more than the fullest one did."""
         without = self._memory(0).total_gib
         return _largest(most, lambda limit: self._memory(limit).total_gib <= without)
+
+    def largest_that_helps(self, most: int) -> int:
+        """Finds the limit beyond which the drain outlasts the flush, on a last stage that is not the slowest."""
+        return _largest(most, lambda limit: self._step_s(limit) <= self._step_s(limit - 1) * (1 + 1e-9))
 
     def smallest_as_fast_as(self, most: int) -> int:
         """Finds the limit from which the pipeline's flush has no idle time left to fill."""

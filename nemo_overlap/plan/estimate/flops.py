@@ -13,8 +13,16 @@ def model_flops_per_token(model: Model, seq_length: int) -> float:
     return 6.0 * (weights + layers * scores)
 
 
+def output_in_layers(model: Model, seq_length: int) -> float:
+    """Returns how many layers do as much arithmetic as all that follows the last."""
+    output = model.vocab * model.hidden
+    layers, outputs = model.layers + model.prediction_layers, 1 + model.prediction_layers
+    layer = (model_flops_per_token(model, seq_length) / 6 - outputs * output) / layers
+    return outputs * output / layer + model.prediction_layers
+
+
 def peak_tflops(job: Job, gpu: Gpu) -> float | None:
     """Returns the dense peak of the precision in use, where the hardware table has one."""
-    if job.precision == "fp32":
+    if job.precision in ("fp32", "nvfp4"):
         return None
     return gpu.fp8_tflops if job.fp8 else gpu.bf16_tflops

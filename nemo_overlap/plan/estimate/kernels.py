@@ -51,7 +51,7 @@ def sustained_rates(job: Job, gpu: Gpu, constants: Constants) -> Rates:
     }.get(gpu.capability, constants.matmul_hopper)
     peak, bandwidth = gpu.bf16_tflops * 1e12, gpu.memory_gb_per_s * 1e9
     linear = peak * matmul
-    if job.fp8 and gpu.fp8_tflops:
+    if job.quantised and gpu.fp8_tflops:  # good enough to rank the layouts of any format by
         linear = gpu.fp8_tflops * 1e12 * matmul * constants.fp8_matmul
         if job.precision == "mxfp8":
             linear *= constants.mxfp8_matmul
@@ -88,7 +88,7 @@ def linears_s(job: Job, layout: Layout, rates: Rates) -> Linears:
     def linear_s(linear: Linear, rows: float = tokens, ranks: int = tp) -> float:
         if linear.split == "none" and layout.sequence_parallel:
             rows /= tp
-        return matmul_s(job, rates, rows, *linear.on_one_of(ranks), fp8=job.fp8)
+        return matmul_s(job, rates, rows, *linear.on_one_of(ranks), fp8=job.quantised)
 
     *into_attention, projection = map(linear_s, model.attention_linears)
     width = model.shared_ffn if model.experts else model.ffn
@@ -147,7 +147,7 @@ def elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
     if job.config.qk_layernorm and not model.kv_rank:
         split += 10 * (query + key_value // 2)
     split += (model.shared_ffn if model.experts else model.ffn) * _activation_bytes(job)
-    if job.fp8:  # every linear's input and output gradient is read, and written in both orientations
+    if job.quantised:  # every linear's input and output gradient is read, and written in both orientations
         hidden_states += 8
         split += 4 * (query + key_value + model.output_width)
     traffic = hidden_states * hidden_state_bytes(job, layout) + split * layout.tokens_per_micro_batch(job) / layout.tp
@@ -158,21 +158,26 @@ def _activation_bytes(job: Job) -> int:
     """Counts the traffic between an MLP's two linear layers, for each column of its width."""
     # SwiGLU is one kernel each way. NeMo's squared ReLU is not fused, and GPT's GELU comes with biases and dropout.
     gated = job.model.gated_mlp
-    return (16 if gated else 24) + (4 * (2 + gated) if job.fp8 else 0)
+    return (16 if gated else 24) + (4 * (2 + gated) if job.quantised else 0)
+
+
+def mlp_elementwise_s(job: Job, layout: Layout, rates: Rates) -> float:
+    """Returns the part of `elementwise_s` that lies between a dense MLP's linear layers."""
+    return layout.tokens_per_micro_batch(job) * job.model.ffn * _activation_bytes(job) / layout.tp / rates.memory
 
 
 def expert_elementwise_s(job: Job, layout: Layout, rates: Rates, sorting_bytes: float) -> tuple[float, float]:
     """Returns the seconds of the experts' activation function, and of sorting tokens to them and back."""
     model = job.model
     routed = layout.tokens_per_micro_batch(job) * model.experts_per_token / layout.tp
-    sorting = model.hidden * layout.etp * (sorting_bytes + (8 if job.fp8 else 0))
+    sorting = model.hidden * layout.etp * (sorting_bytes + (8 if job.quantised else 0))
     return routed * model.ffn * _activation_bytes(job) / rates.memory, routed * sorting / rates.memory
 
 
 def kernel_count(job: Job, layout: Layout, context: ContextParallelPlan) -> float:
     """Returns a rough count of one layer's launches, forward and backward, without those of its routed experts."""
     model, count = job.model, 36.0
-    if job.fp8:
+    if job.quantised:
         count += 16
     if layout.tp > 1:
         count += 10

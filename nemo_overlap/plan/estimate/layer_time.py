@@ -39,6 +39,12 @@ class LayerTime(NamedTuple):
     whole: float
     output_layer: float
     output_weight_gradient: float
+    hidden_by_ep_overlap: float = 0  # of `whole`, where another micro-batch runs beside this one
+    lost_to_ep_overlap: float = 0  # in every micro-batch, because TP's and CP's collectives then start in any order
+
+    @property
+    def backward(self) -> float:
+        return self.whole - self.forward
 
 
 def layer_time(
@@ -67,6 +73,7 @@ def layer_time(
         traffic={name: Traffic(*map(mean, kind, dense.traffic[name])) for name, kind in usual.traffic.items()},
         forward=mean(usual.forward, dense.forward),
         whole=mean(usual.whole, dense.whole),
+        hidden_by_ep_overlap=mean(usual.hidden_by_ep_overlap, 0),
     )
 
 
@@ -92,19 +99,28 @@ def _time_of_one_kind(
     traffic = {
         "tp": _tensor_traffic(job, gpu, layout, linears, tp_overlap, constants),
         "cp": _context_traffic(job, gpu, layout, context, attention, constants.drag),
-        "ep": _expert_traffic(job, layout, experts.exchange, compute, constants),
+        "ep": _expert_traffic(layout, experts.exchange),
     }
     busy = compute + sum(kind.exposed for kind in traffic.values())
     launch_s = constants.grace_launch_s if has_grace_cpu(gpu) else constants.launch_s
     # Without a capacity the experts' shapes change from step to step, so no graph holds their kernels.
     graphs_experts = layout.cuda_graphs and job.config.moe_pad_expert_input_to_capacity
     host = launch_s * ((0 if layout.cuda_graphs else count) + (0 if graphs_experts else experts.host))
-    # A soft maximum: runs of short kernels starve the GPU before the layer as a whole is bound by the host.
-    whole = (busy**4 + host**4) ** (1 / 4)
-    launch = max(0.0, whole - busy)
+    launch = max(0.0, _with_host(busy, host) - busy)
     forward_whole = forward + sum(kind.forward_exposed for kind in traffic.values()) + launch / 2
     output = kernels.output_layer_s(job, layout, rates, constants.loss_bytes)
-    return LayerTime(compute, forward, launch, traffic, forward_whole, busy + launch, *output)
+    exchange = traffic["ep"].total
+    beside = _with_host(busy - exchange + left_exposed(exchange, compute, constants.tp_drag), host)
+    unordered = (
+        0 if gpu.blackwell_or_newer else sum(traffic[kind].total - traffic[kind].exposed for kind in ("tp", "cp"))
+    )
+    whole = busy + launch
+    return LayerTime(compute, forward, launch, traffic, forward_whole, whole, *output, whole - beside, unordered)
+
+
+def _with_host(busy_s: float, host_s: float) -> float:
+    """A soft maximum: runs of short kernels starve the GPU before the layer as a whole is bound by the host."""
+    return float((busy_s**4 + host_s**4) ** (1 / 4))
 
 
 def _recomputed_modules_s(
@@ -118,12 +134,12 @@ def _recomputed_modules_s(
         "mla_up_proj": linears.attention[0] if model.kv_rank else 0,
     }
     if not model.experts:
-        forward_s["mlp"] = mlp
-    elif recomputes(job, layout, "moe"):
+        forward_s["mlp"] = mlp + _FORWARD_SHARE * kernels.mlp_elementwise_s(job, layout, rates)
+    elif recomputes(layout, "moe"):
         forward_s["moe"] = mlp + linears.experts + _FORWARD_SHARE * (experts.activation + experts.sorting)
     else:
         forward_s |= {"shared_experts": mlp, "moe_act": _FORWARD_SHARE * experts.activation}
-    return sum(seconds for module, seconds in forward_s.items() if recomputes(job, layout, module))
+    return sum(seconds for module, seconds in forward_s.items() if recomputes(layout, module))
 
 
 def _tensor_traffic(
@@ -134,9 +150,13 @@ def _tensor_traffic(
     ring, drag = group(job, gpu, layout.tp, 1), constants.tp_drag
     elements = layout.tokens_per_micro_batch(job) * job.model.hidden
     scatter = ring.gather_s(2 * elements)
-    gather = ring.gather_s(elements) if job.fp8 and layout.sequence_parallel else scatter
+    gather = ring.gather_s(elements) if job.quantised and layout.sequence_parallel else scatter
     blocks = [block for block in (linears.attention, linears.mlp) if any(block)]
     backward_total = backward = forward = 0.0
+    if recomputes(layout, "mlp") and not job.model.experts:  # its forward pass is repeated, and exchanges as much
+        backward_total = gather + scatter
+        hides = overlap and layout.sequence_parallel
+        backward = sum(map(left_exposed, (gather, scatter), linears.mlp, (drag, drag))) if hides else backward_total
     for column, row in blocks:
         if not layout.sequence_parallel:  # an all-reduce each way; the second runs beside the weight gradient
             forward += 2 * scatter
@@ -190,13 +210,11 @@ def _context_traffic(
     return Traffic(total, 2 * exchange + forward + backward + home, exchange + sends, exchange + forward)
 
 
-def _expert_traffic(job: Job, layout: Layout, exchange_s: float, compute_s: float, constants: Constants) -> Traffic:
-    """Returns the time that tokens take to their experts and back. NeMo hides none of it."""
+def _expert_traffic(layout: Layout, exchange_s: float) -> Traffic:
+    """Returns the time that tokens take to their experts and back. Only another micro-batch can hide it."""
     forward = exchange_s / 2
-    total = exchange_s + (forward if recomputes(job, layout, "moe") else 0)
-    if not job.config.overlap_moe_expert_parallel_comm:
-        return Traffic(total, total, forward, forward)
-    return Traffic(total, left_exposed(total, compute_s, constants.tp_drag), forward, forward)
+    total = exchange_s + (forward if recomputes(layout, "moe") else 0)
+    return Traffic(total, total, forward, forward)
 
 
 def _blocking(each_way_s: float) -> Traffic:

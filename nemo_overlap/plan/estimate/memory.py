@@ -2,17 +2,18 @@
 
 from math import inf
 
-from nemo_overlap.plan.estimate.activations import hidden_state_bytes, layer_bytes, mlp_gradient_bytes, stage_bytes
+from nemo_overlap.plan.estimate.activations import LayerBytes, hidden_state_bytes, layer_bytes, stage_bytes
 from nemo_overlap.plan.estimate.margin import spare_gib
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.stages import (
     Stage,
     distinct_stages,
     embedding_parameters,
-    expert_replicas,
     gathered_weight_bytes,
     gradient_bytes,
     layer_parameters,
+    quantised_bytes,
+    shard_parameters,
     stage_at,
     trained_part,
     value_bytes,
@@ -77,15 +78,15 @@ def estimate_stage_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps
 
 def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: list[Stage]) -> Memory:
     userbuffers = userbuffer_bytes(job, layout) if overlaps.tp else 0
-    logits = _logit_bytes(job, layout, overlaps)
+    logits, sizes = _logit_bytes(job, layout, overlaps), LayerBytes.of(job, layout, overlaps.context)
     if layout.fsdp:  # they are freed before the first layer needs room for its gradients, which is counted too
-        layer_gradients = sum(layer_parameters(job, layout)) * gradient_bytes(job) + mlp_gradient_bytes(job, layout)
+        layer_gradients = sum(layer_parameters(job, layout)) * gradient_bytes(job) + sizes.mlp_gradients
         logits = max(0, logits - layer_gradients)
 
     def parts(stage: Stage) -> tuple[float, ...]:
         weights, gradients, optimizer = _state_bytes(job, gpu, layout, stage)
         own_logits = logits if stage.last else 0
-        activations = stage_bytes(job, layout, stage, overlaps.context, own_logits)
+        activations = stage_bytes(job, layout, stage, sizes, overlaps.ep, own_logits)
         # Between two steps, a save makes fp32 copies of the moments that are kept in fewer bits.
         copies = 4 * len(_narrow_moments(job)) * _optimized(job, layout, stage) if job.writes_checkpoints else 0
         if copies > activations + own_logits:
@@ -101,15 +102,11 @@ def _narrow_moments(job: Job) -> list[int]:
     return [_NARROW_BYTES[dtype] for dtype in dtypes if dtype in _NARROW_BYTES]
 
 
-def _shard(layout: Layout, stage: Stage) -> float:
-    return (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
-
-
 def _optimized(job: Job, layout: Layout, stage: Stage) -> float:
     """Counts the parameters for which this rank holds the optimizer's state."""
     trained = trained_part(job, layout, stage)
     if job.distributed_optimizer:
-        return _shard(layout, trained) * job.optimizer_instances
+        return shard_parameters(layout, trained)
     return trained.dense + trained.experts + trained.embeddings
 
 
@@ -118,9 +115,9 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     value, gradient, gathered = value_bytes(job), gradient_bytes(job), gathered_weight_bytes(job)
     linear, layer = stage.dense + stage.experts, sum(layer_parameters(job, layout))
     trained = trained_part(job, layout, stage)
-    copies = _fp8_copy_bytes(job, gpu)
+    copies = _quantised_copy_bytes(job, gpu)
     if layout.fsdp:
-        shard = _shard(layout, stage)
+        shard = shard_parameters(layout, stage)
         # Three layers are whole at a time, and so are the embeddings, which are outside any FSDP unit. FSDP frees
         # no copy that Transformer Engine has quantised from a 16-bit weight.
         cached = linear if layout.keep_fp8_transpose_cache or gathered == value else layer
@@ -142,12 +139,12 @@ def _state_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> tuple[floa
     return weights, gradients, _optimized(job, layout, stage) * (moments + master)
 
 
-def _fp8_copy_bytes(job: Job, gpu: Gpu) -> float:
-    """Returns the bytes that FP8 adds for each weight, beside the form in which it is gathered."""
+def _quantised_copy_bytes(job: Job, gpu: Gpu) -> float:
+    """Returns the bytes that quantising adds for each weight, beside the form in which it is gathered."""
     if job.precision == "mxfp8":
         return 2 * (1 + 1 / 32)  # by rows and by columns, each with its scales
-    if job.precision != "fp8":
-        return 0
+    if job.precision in ("fp8_block", "nvfp4") or not job.fp8:
+        return 2 * quantised_bytes(job)
     quantised = 0 if gathered_weight_bytes(job) == 1 else 1
     transposed = 0 if 10 <= gpu.capability[0] < 12 else 1  # only the data-centre Blackwells read either layout
     return quantised + transposed

@@ -12,6 +12,8 @@ from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 class Overlaps:
     tp: bool = False
     p2p: bool = False
+    warmup_flush: bool = False  # p2p overlaps also while the pipeline fills and drains
+    ep: bool = False
     grad_reduce: bool = False
     param_gather: bool = False
     bucket_size: int | None = None  # None: what choose_bucket_size gives
@@ -26,6 +28,8 @@ def overlaps_in_force(job: Job, layout: Layout, settings: OverlapSettings, conte
     return Overlaps(
         tp=settings.tp_comm_overlap,
         p2p=settings.overlap_p2p_comm,
+        warmup_flush=settings.overlap_p2p_comm_warmup_flush,
+        ep=settings.ep_overlap,
         grad_reduce=settings.overlap_grad_reduce,
         param_gather=settings.overlap_param_gather,
         bucket_size=settings.bucket_size,

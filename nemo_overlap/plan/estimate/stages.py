@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nemo_overlap.plan.parsing.pipeline_layout import LAYER, parse_chunks
+from nemo_overlap.plan.parsing.recompute_modules import module_list
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 
@@ -52,6 +52,12 @@ def expert_replicas(layout: Layout) -> int:
     return max(1, layout.gpus // (layout.etp * layout.ep * layout.pp))
 
 
+def shard_parameters(layout: Layout, stage: Stage) -> float:
+    """Counts those of which one rank holds the optimizer's state."""
+    of_all = (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
+    return of_all * layout.optimizer_instances
+
+
 def stage_at(job: Job, layout: Layout, rank: int) -> Stage:
     model, last = job.model, rank == layout.pp - 1
     layers = _layers_of(job, layout, rank)
@@ -71,7 +77,7 @@ def _layers_of(job: Job, layout: Layout, rank: int) -> float:
     pp, ends = layout.pp, layout.end_stages
     if pp == 1:
         return job.model.layers
-    if stated := _stated_chunks(layout):
+    if stated := layout.stated_chunks:
         return sum(stated[rank::pp])
     middle = (layout.pipeline_slots(job) - sum(ends)) / max(1, pp - len(ends))
     if rank == 0:
@@ -81,18 +87,23 @@ def _layers_of(job: Job, layout: Layout, rank: int) -> float:
     return middle
 
 
-def _stated_chunks(layout: Layout) -> list[int]:
-    """Counts each chunk's layers, where a layout string states them."""
-    try:
-        return [chunk.count(LAYER) for chunk in parse_chunks(layout.pipeline_layout)] if layout.pipeline_layout else []
-    except ValueError:  # a rule reports it
-        return []
+def chunk_layers(job: Job, layout: Layout) -> tuple[float, ...]:
+    """Counts the layers of each chunk, in the order that the chunks run."""
+    pp, vp = layout.pp, layout.vp
+    if layout.stated_chunks:
+        return layout.stated_chunks
+    if layout.end_stages:
+        return tuple(_layers_of(job, layout, rank) / vp for rank in range(pp)) * vp
+    chunks = [layout.pipeline_slots(job) / (pp * vp)] * (pp * vp)
+    chunks[0] -= layout.embedding_as_layer
+    chunks[-1] -= layout.loss_as_layer
+    return tuple(chunks)
 
 
 def _dense_layers_of(job: Job, layout: Layout, rank: int, layers: float) -> float:
     """Deals the leading ones out to the chunks in their order, and spreads the others evenly."""
     model, pp = job.model, layout.pp
-    stated = _stated_chunks(layout)
+    stated = layout.stated_chunks
     left, leading = float(model.leading_dense_layers), 0.0
     for chunk in range(len(stated) or pp * layout.vp):
         if left <= 0:
@@ -106,17 +117,21 @@ def _dense_layers_of(job: Job, layout: Layout, rank: int, layers: float) -> floa
 
 def distinct_stages(job: Job, layout: Layout) -> list[Stage]:
     """Returns the stages that could be the fullest or the slowest. The others do one's work, with less in flight."""
-    alike_from = layout.pp if layout.pipeline_layout is not None else 1 + job.model.leading_dense_layers
-    ranks = {*range(min(alike_from + 1, layout.pp)), layout.pp - 1}
+    pp, chunks = layout.pp, layout.stated_chunks
+    ranks = {*range(min(2 + job.model.leading_dense_layers, pp)), pp - 1}
+    if chunks:
+        ranks |= {rank for rank in range(1, pp) if chunks[rank::pp] != chunks[rank - 1 :: pp]}
     return [stage_at(job, layout, rank) for rank in sorted(ranks)]
 
 
-def recomputes(job: Job, layout: Layout, module: str) -> bool:
+def recomputes(layout: Layout, module: str) -> bool:
     """Tells whether selective recompute runs this part of each layer again."""
-    return layout.recompute == "selective" and module in (job.config.recompute_modules or ("core_attn",))
+    return layout.recompute == "selective" and module in module_list(layout.recompute_modules)
 
 
 def recomputed_layers(stage: Stage, layout: Layout) -> float:
+    if chunks := layout.stated_chunks[stage.rank :: layout.pp]:
+        return sum(min(layers, layout.recompute_layers) for layers in chunks)
     return min(stage.layers, layout.recompute_layers * layout.vp)
 
 
@@ -125,10 +140,16 @@ def value_bytes(job: Job) -> int:
     return 4 if job.precision == "fp32" else 2
 
 
+def quantised_bytes(job: Job) -> float:
+    """Sizes an element of one quantised copy, without scales that take under a twentieth; 0 if there is none."""
+    return 1 / 2 + 1 / 16 if job.precision == "nvfp4" else job.fp8
+
+
 def gradient_bytes(job: Job) -> int:
     return 4 if job.grad_reduce_in_fp32 else value_bytes(job)
 
 
 def gathered_weight_bytes(job: Job) -> int:
-    """Sizes a layer's weight as data parallelism gathers it. MXFP8 gathers in bf16 and quantises afterwards."""
-    return 1 if job.precision == "fp8" and job.config.fp8_param_gather is not False else value_bytes(job)
+    """Sizes a layer's weight as data parallelism gathers it. Formats with blocks gather in bf16, and then quantise."""
+    one_scale = job.precision in ("fp8", "fp8_current")
+    return 1 if one_scale and job.config.fp8_param_gather is not False else value_bytes(job)

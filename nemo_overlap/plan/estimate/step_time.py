@@ -2,7 +2,7 @@
 
 from math import log2
 
-from nemo_overlap.plan.estimate.activations import chunks_in_flight, layer_bytes
+from nemo_overlap.plan.estimate.activations import chunks_in_flight, group_size, layer_bytes
 from nemo_overlap.plan.estimate.constants import Constants
 from nemo_overlap.plan.estimate.data_parallel import data_parallel_s
 from nemo_overlap.plan.estimate.fitted import FITTED
@@ -11,12 +11,14 @@ from nemo_overlap.plan.estimate.kernels import sustained_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
 from nemo_overlap.plan.estimate.links import group, host_rate, left_exposed
 from nemo_overlap.plan.estimate.overlaps import Overlaps
+from nemo_overlap.plan.estimate.replay import Pipeline, least_pipeline_s, pipeline_s
 from nemo_overlap.plan.estimate.stages import (
     Stage,
+    chunk_layers,
     distinct_stages,
-    expert_replicas,
     gradient_bytes,
     recomputed_layers,
+    shard_parameters,
     trained_part,
     value_bytes,
 )
@@ -30,33 +32,39 @@ LIGHT_DRAG = 1 / 3  # registered buffers need about 5 SMs in place of 16, and of
 STEP_OVERHEAD_S = 0.01  # the loss and the norm are reduced and read on the host, and the next batch is fetched
 
 
+_WITHOUT_RUNS = ("fp8_block", "nvfp4")  # no run on NeMo 2's software is published in these
+
+
+def has_step_estimate(job: Job, gpu: Gpu) -> bool:
+    """That takes a standard model, a quoted peak for the precision, and published runs in that precision."""
+    rated = peak_tflops(job, gpu) and gpu.memory_gb_per_s
+    return bool(rated) and job.is_modelled and job.precision not in _WITHOUT_RUNS
+
+
 def estimate_step(
     job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, constants: Constants = FITTED
 ) -> StepTime | None:
-    """Estimates a step. Gives None without a quoted peak for the precision, or for a model that is not standard."""
-    if not (peak_tflops(job, gpu) and gpu.memory_gb_per_s and job.is_modelled):
+    if not has_step_estimate(job, gpu):
         return None
     layer = layer_time(job, gpu, layout, overlaps.tp, constants, overlaps.context)
     return step_from_layer(job, gpu, layout, overlaps, layer, constants)
 
 
-def least_step_s(
-    job: Job, layer: LayerTime, micro_batches: int, pp: int, vp: int, recomputed: float, defers: bool
-) -> float:
-    """Bounds `step_s` from below, cheaply: even stages and their bubble, with a `recomputed` share of layers."""
-    stage = job.model.layers * (layer.whole + recomputed * layer.forward) / pp
-    slowest = stage + layer.output_layer / pp
-    bubble = (pp - 1) * stage / vp
-    if defers:
-        bubble = _bubble_left(bubble, micro_batches, layer)
-    return (micro_batches * slowest + bubble) * (1 + _straggling(job, FITTED))
-
-
 def step_from_layer(
-    job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, layer: LayerTime, constants: Constants = FITTED
+    job: Job,
+    gpu: Gpu,
+    layout: Layout,
+    overlaps: Overlaps,
+    layer: LayerTime,
+    constants: Constants = FITTED,
+    *,
+    at_best: bool = False,
 ) -> StepTime:
-    """Estimates a step from one layer's time, which many layouts of a search share."""
-    pp, vp, count = layout.pp, layout.vp, max(1, layout.micro_batches(job))
+    """Estimates a step from one layer's time, which many layouts of a search share.
+
+    With `at_best` it replays no schedule, and gives a lower bound for any part of the deferral and the expert overlap.
+    """
+    count = max(1, layout.micro_batches(job))
 
     def layers_s(stage: Stage) -> float:
         return stage.layers * layer.whole + recomputed_layers(stage, layout) * layer.forward
@@ -74,14 +82,20 @@ def step_from_layer(
     if layout.fsdp:
         compute += count * _fsdp_copy_bytes(job, gpu, layout, slowest) / memory_rate
 
-    bubble = (pp - 1) * max(map(layers_s, stages)) / vp
-    if slowest.last:
-        bubble = _bubble_left(bubble, min(overlaps.deferred_micro_batches, count), layer)
+    bubble = 0.0
+    if layout.pp > 1:
+        timed, deferred = least_pipeline_s if at_best else pipeline_s, min(overlaps.deferred_micro_batches, count)
+        bubble = timed(_pipeline(job, layout, layer), deferred, layer.output_weight_gradient)
+        bubble = max(0.0, bubble - count * (layers_s(slowest) + output_s(slowest)))
+    if overlaps.ep:
+        hidden = passes_beside_another(job, layout) / (count * layout.vp) * layer.hidden_by_ep_overlap
+        gained = layers * (hidden - layer.lost_to_ep_overlap)
+        exposed["ep"] -= max(0.0, gained) if at_best else gained
 
     first = trained_part(job, layout, stages[0])
     forward = first.layers * layer.forward + output_s(first) / 3
     passes = forward, layers_s(first) + output_s(first) - forward
-    total["pp"], exposed["pp"] = _pipeline_s(job, gpu, layout, overlaps.p2p, passes, constants.drag)
+    total["pp"], exposed["pp"] = _sends_s(job, gpu, layout, overlaps, passes, constants.drag)
     drag = constants.drag * (LIGHT_DRAG if layout.buffer_registration else 1)
     total["dp"], exposed["dp"] = data_parallel_s(job, gpu, layout, overlaps, first, passes, drag)
 
@@ -93,7 +107,7 @@ def step_from_layer(
     launch = (layers + again / 2) * layer.launch
     optimizer = _optimizer_bytes(job, layout, first) / memory_rate + STEP_OVERHEAD_S
     alone = compute + bubble + sum(exposed.values()) + launch + offload + optimizer
-    stragglers = alone * _straggling(job, constants) * (constants.fsdp_straggling if layout.fsdp else 1)
+    stragglers = alone * straggling(job, constants) * (constants.fsdp_straggling if layout.fsdp else 1)
     step = alone + stragglers
     tokens = job.global_batch_size * job.seq_length / (step * layout.gpus)
     peak = peak_tflops(job, gpu) or gpu.bf16_tflops or 1
@@ -101,30 +115,57 @@ def step_from_layer(
     return StepTime(compute, bubble, total, exposed, launch, offload, optimizer, stragglers, step, tokens, mfu)
 
 
-def _bubble_left(bubble_s: float, deferred: int, layer: LayerTime) -> float:
-    """Takes off what deferred weight gradients fill: the flush, which is the backward share of the bubble."""
-    return bubble_s - min(deferred * layer.output_weight_gradient, bubble_s * 2 / 3)
+def _pipeline(job: Job, layout: Layout, layer: LayerTime) -> Pipeline:
+    *chunks, last = chunk_layers(job, layout)
+    chunks.append(last + job.model.prediction_layers)
+    ahead, back, again = layer.forward, layer.backward, layout.recompute_layers
+    forward = [layers * ahead for layers in chunks]
+    backward = [layers * back + min(layers, again) * ahead for layers in chunks]
+    forward[-1] += layer.output_layer / 3
+    backward[-1] += layer.output_layer * 2 / 3
+    count, size = max(1, layout.micro_batches(job)), group_size(job, layout.pp, layout.vp)
+    return Pipeline(tuple(forward), tuple(backward), layout.pp, count, size)
 
 
-def _straggling(job: Job, constants: Constants) -> float:
+def passes_beside_another(job: Job, layout: Layout) -> int:
+    """Counts the forward passes that expert overlap runs beside a backward pass, on the middle stage."""
+    count = layout.micro_batches(job)
+    if layout.pp == 1:
+        return count - 1
+    return count * layout.vp - chunks_in_flight(job, count, layout.pp, layout.vp, layout.pp // 2)
+
+
+def straggling(job: Job, constants: Constants) -> float:
     return constants.straggling * log2(job.gpus)
 
 
-def _pipeline_s(
-    job: Job, gpu: Gpu, layout: Layout, overlap: bool, passes_s: tuple[float, float], drag: float
+def exposed_sends_s(job: Job, gpu: Gpu, layout: Layout) -> float:
+    """Times the sends of the warm-up and the flush, which is the most that overlapping those can gain."""
+    return 2 * _send_s(job, gpu, layout) * _passes_before_overlap(job, layout)
+
+
+def _send_s(job: Job, gpu: Gpu, layout: Layout) -> float:
+    share = layout.tokens_per_micro_batch(job) * job.model.hidden * value_bytes(job) / layout.tp
+    return group(job, gpu, layout.pp, max(1, layout.gpus // layout.pp)).send_s(share)
+
+
+def _passes_before_overlap(job: Job, layout: Layout) -> int:
+    return chunks_in_flight(job, max(1, layout.micro_batches(job)), layout.pp, layout.vp, layout.pp - 1) - 1
+
+
+def _sends_s(
+    job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, passes_s: tuple[float, float], drag: float
 ) -> tuple[float, float]:
     """Returns the total and the exposed time of the sends between stages."""
     pp, vp = layout.pp, layout.vp
     if pp == 1:
         return 0, 0
-    share = layout.tokens_per_micro_batch(job) * job.model.hidden * value_bytes(job) / layout.tp
-    send = group(job, gpu, pp, max(1, layout.gpus // pp)).send_s(share)
-    count = max(1, layout.micro_batches(job))
+    send, count = _send_s(job, gpu, layout), max(1, layout.micro_batches(job))
     total = 2 * send * (count * vp + pp - 1)
-    if not overlap:
+    if not overlaps.p2p:
         return total, total
     # Unless asked, Megatron overlaps only the steady phase: the sends of the warm-up and of the flush block.
-    blocking = 0 if job.config.overlap_p2p_comm_warmup_flush else chunks_in_flight(job, count, pp, vp, pp - 1) - 1
+    blocking = 0 if overlaps.warmup_flush else _passes_before_overlap(job, layout)
     hidden = sum(send - left_exposed(send, pass_s / vp, drag) for pass_s in passes_s)
     return total, total - (count * vp - blocking) * hidden
 
@@ -138,9 +179,9 @@ def _fsdp_copy_bytes(job: Job, gpu: Gpu, layout: Layout, stage: Stage) -> float:
 
 def _optimizer_bytes(job: Job, layout: Layout, stage: Stage) -> float:
     held = stage.dense + stage.experts + stage.embeddings
-    shard = (stage.dense + stage.embeddings) / layout.replicas + stage.experts / expert_replicas(layout)
+    shard = shard_parameters(layout, stage)
     if layout.fsdp:
         return shard * OPTIMIZER_BYTES
     # The whole gradient buffer is zeroed, and FP8 weights are cast or transposed once a step.
-    cast = 3 if job.fp8 else 0
+    cast = 3 if job.quantised else 0
     return (shard if job.distributed_optimizer else held) * OPTIMIZER_BYTES + held * (gradient_bytes(job) + cast)

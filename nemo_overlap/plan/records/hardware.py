@@ -9,9 +9,17 @@ from nemo_overlap.plan.parsing.values import word
 from nemo_overlap.plan.records.gpu_names import hint, normal
 from nemo_overlap.plan.records.site_network import SiteNetwork
 
-Precision = Literal["bf16", "fp16", "fp8", "mxfp8", "fp32"]
-_OLDEST_CAPABILITY: dict[Precision, tuple[int, int]] = {"bf16": (8, 0), "fp8": (8, 9), "mxfp8": (10, 0)}
-_NO_MXFP8_FROM = (12, 0)  # Transformer Engine 2.9 to 2.18 refuse it there
+Precision = Literal["bf16", "fp16", "fp8", "fp8_current", "fp8_block", "mxfp8", "nvfp4", "fp32"]
+FP8: tuple[Precision, ...] = ("fp8", "fp8_current", "fp8_block", "mxfp8")
+_OLDEST_CAPABILITY: dict[Precision, tuple[int, int]] = {
+    "bf16": (8, 0),
+    "fp8": (8, 9),
+    "fp8_current": (8, 9),
+    "fp8_block": (9, 0),
+    "mxfp8": (10, 0),
+    "nvfp4": (10, 0),
+}
+_NO_BLOCKS_FROM = (12, 0)  # Transformer Engine 2.9 to 2.18 refuse MXFP8 there, and lack kernels that the others need
 _BRIDGE_GB_PER_S = 300  # assumed: that of H100 NVL
 
 
@@ -43,7 +51,7 @@ class Gpu:
         return self.nvlink_domain > self.gpus_per_node
 
     def supports(self, precision: Precision) -> bool:
-        if precision == "mxfp8" and self.capability >= _NO_MXFP8_FROM:
+        if precision in ("fp8_block", "mxfp8", "nvfp4") and self.capability >= _NO_BLOCKS_FROM:
             return False
         oldest = _OLDEST_CAPABILITY.get(precision, (0, 0))
         return self.capability >= oldest or (self is CPU and precision == "bf16")

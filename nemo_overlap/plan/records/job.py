@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, get_args
 
 from nemo_overlap.plan.parsing.values import boolean, choice, count, non_negative, positive
-from nemo_overlap.plan.records.hardware import Precision, gpu_key
+from nemo_overlap.plan.records.hardware import FP8, Precision, gpu_key
 from nemo_overlap.plan.records.model import Model
 from nemo_overlap.plan.records.observed_config import ObservedConfig
 from nemo_overlap.plan.records.pins import Pins
@@ -58,7 +58,7 @@ class Job:
         "bf16",
         choice(*(each for each in get_args(Precision) if each != FULL_PRECISION)),
         kept="mathematics",
-        doc="`bf16`, `fp16`, `fp8` (delayed scaling) or `mxfp8`",
+        doc="`bf16`, `fp16`, `fp8` (delayed scaling), `fp8_current`, `fp8_block`, `mxfp8` or `nvfp4`",
     )
     grad_reduce_in_fp32: Setting[bool] = setting(
         False, boolean, kept="mathematics", doc="Gradients in fp32, which takes memory that NVIDIA's layouts may lack"
@@ -126,7 +126,12 @@ class Job:
 
     @property
     def fp8(self) -> bool:
-        return self.precision == "fp8" or self.precision == "mxfp8"
+        return self.precision in FP8
+
+    @property
+    def quantised(self) -> bool:
+        """Whether the linear layers compute in fewer than 16 bits."""
+        return self.fp8 or self.precision == "nvfp4"
 
     @property
     def plans_schedule(self) -> bool:
@@ -150,11 +155,6 @@ class Job:
     @property
     def distributed_optimizer(self) -> bool:
         return self.config.use_distributed_optimizer is not False
-
-    @property
-    def optimizer_instances(self) -> int:
-        """How many groups of replicas each hold the whole of the optimizer's state."""
-        return self.config.num_distributed_optimizer_instances or 1
 
     @cached_property
     def all_dense(self) -> "Job":

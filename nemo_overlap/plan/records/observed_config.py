@@ -24,6 +24,9 @@ class RecipeSettings:
     cross_entropy_fusion_impl: Setting[str | None] = setting(None, to=("model",))
     use_precision_aware_optimizer: Setting[bool | None] = setting(None, to=("optimizer",))
     check_for_nan_in_grad: Setting[bool | None] = setting(None, to=("ddp",))
+    moe_grouped_gemm: Setting[bool | None] = setting(None, to=("model",), kept="state")
+    moe_permute_fusion: Setting[bool | None] = setting(None, to=("model",), kept="speed")
+    moe_router_fusion: Setting[bool | None] = setting(None, to=("model",), kept="speed")
     log_every_n_steps: Setting[int | None] = setting(None, to=("trainer",))
 
 
@@ -40,7 +43,6 @@ class ObservedConfig(RecipeSettings):
     first_last_layers_bf16: bool | None = None
     reuse_grad_buf_for_mxfp8_param_ag: bool | None = None
     use_distributed_optimizer: bool | None = None
-    num_distributed_optimizer_instances: int | None = None
     exp_avg_dtype: str | None = None
     exp_avg_sq_dtype: str | None = None
     clip_grad: float | None = None
@@ -57,7 +59,6 @@ class ObservedConfig(RecipeSettings):
     mtp_num_layers: int | None = None
     cross_entropy_loss_fusion: bool | None = None
     tp_comm_overlap_rs_dgrad: bool | None = None
-    overlap_p2p_comm_warmup_flush: bool | None = None
     microbatch_group_size_per_vp_stage: int | None = None
     pipeline_model_parallel_comm_backend: str | None = None
     overlap_moe_expert_parallel_comm: bool | None = None
@@ -68,11 +69,9 @@ class ObservedConfig(RecipeSettings):
     moe_pad_expert_input_to_capacity: bool | None = None
     moe_router_force_load_balancing: bool | None = None
     moe_aux_loss_coeff: Any = None
-    moe_grouped_gemm: bool | None = None
     recompute_method: str | None = None
     recompute_num_layers: int | None = None
     distribute_saved_activations: bool | None = None
-    recompute_modules: list[str] | None = None
     cp_comm_type: Any = None
     hierarchical_context_parallel_sizes: list[int] | None = None
     use_sharp: bool | None = None

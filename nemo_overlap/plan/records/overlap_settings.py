@@ -1,4 +1,4 @@
-"""The twelve arguments of NeMo's MegatronCommOverlapCallback. A value that parses may still break a rule."""
+"""The twelve arguments of NeMo's MegatronCommOverlapCallback, and two that it lacks."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -52,4 +52,11 @@ class OverlapSettings:
     )
     wgrad_deferral_limit: Setting[int] = _overlap(
         0, count(-1, 1024**2), "model", doc="The most micro-batches whose gradient is deferred; 0 is no limit"
+    )
+    overlap_p2p_comm_warmup_flush: Setting[bool] = _overlap(
+        False, boolean, "model", kept="speed", doc="Also overlap the sends while the pipeline fills and drains"
+    )
+    # It has no target, since the callback turns it on in the built model.
+    ep_overlap: Setting[bool] = _overlap(
+        False, boolean, kept="speed", doc="Hide the experts' all-to-all behind another micro-batch's compute"
     )

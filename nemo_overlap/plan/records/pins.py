@@ -1,5 +1,6 @@
 """Values that are fixed before the rules run, each with its origin."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -86,4 +87,9 @@ class Pins:
         return changed
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.by_name.items())
+        """Writes them as keys that can be pasted into a shell."""
+        return " ".join(f"{name}={_for_a_shell(value)}" for name, value in self.by_name.items())
+
+
+def _for_a_shell(value: Any) -> Any:
+    return shlex.quote(value) if isinstance(value, str) and "|" in value else value

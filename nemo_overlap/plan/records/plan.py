@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from nemo_overlap.plan.findings import Finding
+from nemo_overlap.plan.parsing.recompute_modules import module_list
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.estimate import Estimate
 from nemo_overlap.plan.records.job import Job
@@ -73,7 +74,8 @@ class Plan:
     def _layout_values(self) -> dict[str, Any]:
         in_use = {name: value for name, value in asdict(self.layout).items() if value is not None}
         sizes = {each.name: each.of(self.job) for each in (Job.global_batch_size, Job.seq_length)}
-        return in_use | {"dp": self.layout.dp} | sizes
+        modules = {Layout.recompute_modules.name: module_list(self.layout.recompute_modules)}
+        return in_use | modules | {"dp": self.layout.dp} | sizes
 
     def _schedule_values(self) -> dict[str, Any]:
         """Another recipe's schedule is its own, and is only checked."""
@@ -140,6 +142,8 @@ class Plan:
 def brief(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(f"{layer}:{fields['method']}/{fields['num_sm']}" for layer, fields in value.items())
+    if isinstance(value, list):
+        return "+".join(map(str, value)) or "none"
     if isinstance(value, float):
         return f"{value:.10g}"  # a tenth of 3e-05 would print as 3.0000000000000004e-06
     return "-" if value is None else str(value)

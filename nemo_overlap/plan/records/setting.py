@@ -16,7 +16,8 @@ _Record = TypeVar("_Record", bound=type)
 Part = Literal["model", "parallel", "ddp", "optimizer", "data", "strategy", "trainer", "scheduler"]
 # mathematics: it bears on what is learned. state: the checkpoint's optimizer state depends on it.
 # retention: a job without it would delete checkpoints that the run meant to keep.
-Kept = Literal["mathematics", "state", "retention"]
+# speed: it changes only how fast the run is, and a run that goes on as it was should not change that by itself.
+Kept = Literal["mathematics", "state", "retention", "speed"]
 REQUIRED: Any = MISSING
 
 

@@ -78,6 +78,9 @@ def _decide_connections(gpu: Gpu, layout: Layout, job: Job | None, env: _Environ
         return
     ucc = job is not None and job.config.pipeline_model_parallel_comm_backend == "ucc"
     value, reason = _connections(gpu, layout, ucc)
+    if job and decisions[OverlapSettings.ep_overlap] and not gpu.blackwell_or_newer:
+        value = "32" if job.config.moe_token_dispatcher_type == "flex" else "8"
+        reason = "Expert overlap needs its two streams to run side by side, as in Megatron-Bridge."
     env.put(CONNECTIONS, value, reason, needed=True)
     _check_connections(value, reason, crashes_at_1=layout.fsdp or ucc, inherited=env.inherited, decisions=decisions)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from nemo_overlap.plan.estimate.stages import recomputes
 from nemo_overlap.plan.findings import Finding, error, note, warning
 from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu
 from nemo_overlap.plan.records.job import Job
@@ -44,9 +45,9 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     yield from nemo_quirks.setting_errors(job, layout)
     if layout.fsdp:
         yield from _fsdp_findings(job)
-    yield from _shared_expert_findings(job)
+    yield from _shared_expert_findings(job, layout)
     yield from recompute_findings(job, layout)
-    yield from _optimizer_errors(job)
+    yield from _optimizer_errors(job, layout)
     if job.model_seq_length not in (None, job.seq_length):
         report = warning if job.seq_length > (job.model_seq_length or 0) else note
         yield report(
@@ -70,10 +71,10 @@ def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
         )
 
 
-def _optimizer_errors(job: Job) -> Iterator[Finding]:
+def _optimizer_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     needs_it = "needs the distributed optimizer. Set optim.config.use_distributed_optimizer=True, or drop it."
-    if job.optimizer_instances > 1 and not job.distributed_optimizer:
-        yield error("optimizer-instances", f"num_distributed_optimizer_instances={job.optimizer_instances} {needs_it}")
+    if layout.optimizer_instances > 1 and not job.distributed_optimizer:
+        yield error("optimizer-instances", f"optimizer_instances={layout.optimizer_instances} {needs_it}")
     if not job.config.use_precision_aware_optimizer:
         return
     if not job.distributed_optimizer:
@@ -114,13 +115,13 @@ def _fsdp_findings(job: Job) -> Iterator[Finding]:
         )
 
 
-def _shared_expert_findings(job: Job) -> Iterator[Finding]:
+def _shared_expert_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     config = job.config
     if not config.moe_shared_expert_overlap:
         return
     if not config.moe_shared_expert_intermediate_size:
         yield note("shared-expert-overlap", "moe_shared_expert_overlap=True does nothing: no expert is shared.")
-    elif config.moe_token_dispatcher_type != "alltoall" or "shared_experts" in (config.recompute_modules or ()):
+    elif config.moe_token_dispatcher_type != "alltoall" or recomputes(layout, "shared_experts"):
         yield error(
             "shared-expert-overlap",
             "moe_shared_expert_overlap=True needs the alltoall dispatcher (this is "

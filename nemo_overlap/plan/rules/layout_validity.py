@@ -11,7 +11,7 @@ from nemo_overlap.plan.rules.pipeline_split import divisors_in_words, split_erro
 from nemo_overlap.plan.rules.recompute import recompute_errors
 
 # What Transformer Engine needs a layer's input to divide by: its rows, and its width.
-_FP8_MULTIPLES = {"fp8": (8, 16), "mxfp8": (32, 32)}
+_FP8_MULTIPLES = {"fp8": (8, 16), "fp8_current": (8, 16), "fp8_block": (8, 16), "mxfp8": (32, 32), "nvfp4": (32, 32)}
 
 
 def layout_errors(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -20,7 +20,7 @@ def layout_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     yield from _expert_errors(job, layout)
     yield from _batch_errors(job, layout)
     yield from _memory_saver_errors(job, layout)
-    if job.fp8 and job.te_layers:
+    if job.quantised and job.te_layers:
         yield from _fp8_errors(job, layout)
     yield from _optimizer_errors(job, layout)
 
@@ -143,7 +143,7 @@ def _fp8_errors(job: Job, layout: Layout) -> Iterator[Finding]:
 
 
 def _optimizer_errors(job: Job, layout: Layout) -> Iterator[Finding]:
-    instances = job.optimizer_instances
+    instances = layout.optimizer_instances
     if instances == 1:
         return
     replicas = gcd(layout.replicas, expert_replicas(layout))
@@ -151,7 +151,7 @@ def _optimizer_errors(job: Job, layout: Layout) -> Iterator[Finding]:
         of_experts = f", and the {expert_replicas(layout)} replicas of each expert" if job.model.experts else ""
         yield error(
             "optimizer-instances",
-            f"trainer.strategy.num_distributed_optimizer_instances={instances} must divide DP x CP = "
+            f"optimizer_instances={instances} must divide DP x CP = "
             f"{layout.replicas}{of_experts}. Choose from {divisors_in_words(replicas)}.",
         )
 

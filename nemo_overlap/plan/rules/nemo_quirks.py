@@ -101,14 +101,13 @@ def setting_errors(job: Job, layout: Layout) -> Iterator[Finding]:
         )
     if layout.fsdp:
         yield from _fsdp_errors(job)
-    needs_schedule_plan = {
-        "overlap_moe_expert_parallel_comm": config.overlap_moe_expert_parallel_comm,
-        "delay_wgrad_compute": config.delay_wgrad_compute,
-    }
-    for name, on in needs_schedule_plan.items():
-        if on:
-            message = f"{name}=True needs a forward step that returns a schedule plan, which NeMo lacks. Turn it off."
-            yield error("expert-overlap-unsupported", message)
+    if config.overlap_moe_expert_parallel_comm:
+        way_out = "Remove it, and give ep_overlap=True to our recipe or to nemo_overlap.with_overlap."
+        message = "overlap_moe_expert_parallel_comm=True needs a forward step with a schedule plan, which NeMo lacks."
+        yield error("expert-overlap-unsupported", f"{message} {way_out}")
+    if config.delay_wgrad_compute:
+        message = "delay_wgrad_compute=True needs a schedule plan before the model is built, which NeMo lacks."
+        yield error("expert-overlap-unsupported", f"{message} Remove it; ep_overlap=True works without.")
     if job.precision == "mxfp8" and config.reuse_grad_buf_for_mxfp8_param_ag:
         yield error(
             "mxfp8-reuses-gradient-buffer",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nemo_overlap.plan.estimate.deferral import DeferralCosts
+from nemo_overlap.plan.estimate.gains import Gains
 from nemo_overlap.plan.estimate.margin import LEAST_GAIN, is_poor_trade, is_thrifty
 from nemo_overlap.plan.estimate.memory import can_estimate
 from nemo_overlap.plan.estimate.overlaps import Overlaps, overlaps_in_force
@@ -27,12 +28,12 @@ class _Limit(NamedTuple):
     reason: str  # for a limit below the usual one
 
 
-def decide_p2p(job: Job, layout: Layout, decisions: Decisions) -> None:
+def decide_p2p(layout: Layout, decisions: Decisions) -> None:
     switch_p2p(layout, decisions)
     if decisions[OverlapSettings.overlap_p2p_comm] and decisions.asked(OverlapSettings.batch_p2p_comm):
         message = "overlap_p2p_comm and batch_p2p_comm are both on, which Megatron refuses. Turn one off."
         decisions.findings.append(error("p2p-both", message))
-    decisions.findings += schedule_errors(job, layout, decisions)
+    decisions.findings += schedule_errors(layout, decisions)
 
 
 def switch_p2p(layout: Layout, decisions: Decisions) -> None:
@@ -48,7 +49,7 @@ def switch_p2p(layout: Layout, decisions: Decisions) -> None:
     decisions.switch(OverlapSettings.batch_p2p_comm, no_pipeline, not overlap, reason)
 
 
-def schedule_errors(job: Job, layout: Layout, decisions: Decisions) -> Iterator[Finding]:
+def schedule_errors(layout: Layout, decisions: Decisions) -> Iterator[Finding]:
     """Yields what this layout's schedule cannot do with the p2p settings, and another layout's could."""
     overlap, batch = decisions[OverlapSettings.overlap_p2p_comm], decisions[OverlapSettings.batch_p2p_comm]
     if overlap and not layout.interleaved:
@@ -60,9 +61,22 @@ def schedule_errors(job: Job, layout: Layout, decisions: Decisions) -> Iterator[
             "batched exchange can mix their tensors up. Turn it on, set vp=1, or raise pp."
         )
         yield error("interleaving-needs-p2p-overlap", message)
-    if job.config.overlap_p2p_comm_warmup_flush and (batch or not overlap):
+    if decisions.asked(OverlapSettings.overlap_p2p_comm_warmup_flush) and (batch or not overlap):
         message = "overlap_p2p_comm_warmup_flush=True needs overlapped, unbatched p2p, and so VP above 1. Turn it off."
         yield error("warmup-flush-needs-p2p-overlap", message)
+
+
+def decide_warmup_flush(decisions: Decisions, gains: Gains | None) -> None:
+    """Decides whether sends overlap outside the steady phase. Without `gains`, they do only if that was asked for."""
+    setting, default = OverlapSettings.overlap_p2p_comm_warmup_flush, False
+    if not decisions[OverlapSettings.overlap_p2p_comm]:
+        reason = "It needs overlapped p2p."
+    elif gains and decisions.asked(setting) is None:
+        purpose = "A stage computes beside its sends also while the pipeline fills and drains."
+        default, reason = gains.verdict(replace(gains.overlaps, warmup_flush=True), purpose)
+    else:
+        reason = "Off unless asked for."
+    decisions.switch(setting, None, default, reason)
 
 
 def decide_deferral(
@@ -132,6 +146,8 @@ def _affordable_limit(job: Job, gpu: Gpu, layout: Layout, others: Overlaps, want
     most = costs.largest_that_fits(wanted)
     if not most:
         return _Limit(0, "The last stage has no memory left to hold deferred gradients.")
+    if layout.stated_chunks and (helpful := costs.largest_that_helps(most)) < most:
+        return _Limit(helpful, "The last stage is not the slowest, so deferring more would only lengthen the flush.")
     if not is_thrifty(job, gpu) or (free := costs.largest_that_is_free(most)) == most:
         return _Limit(most, _AS_MANY_AS_FIT)
 

@@ -30,6 +30,13 @@ def needed_by(keys: Pins) -> Iterator[tuple[Setting[Any], Any]]:
         yield RecipeSettings.use_precision_aware_optimizer, False
 
 
+def groups_experts(job: Job, layout: Layout) -> bool:
+    """Tells whether a rank's experts share their GEMMs: as the config says, or as the plan will choose."""
+    if job.config.moe_grouped_gemm is not None or not job.recipe:
+        return bool(job.config.moe_grouped_gemm)
+    return job.te_layers and job.model.experts > layout.ep
+
+
 def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> None:
     """Decides every field of RecipeSettings; but none for a recipe that is not ours, or for a plain rehearsal."""
     if not job.recipe or job.without_gpu:
@@ -76,3 +83,21 @@ def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> No
         reason = "It stalls the GPU, so NVIDIA's runs drop it; with real data it is worth that."
         choose(RecipeSettings.check_for_nan_in_grad, not job.synthetic_data, reason)
     choose(RecipeSettings.log_every_n_steps, 1, "Every step is logged, as in NVIDIA's runs.")
+    if job.model.experts:
+        for setting, value, reason in _expert_kernels(job, layout):
+            choose(setting, value, reason)
+
+
+def _expert_kernels(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | None], bool, str]]:
+    if groups_experts(job, layout):
+        yield RecipeSettings.moe_grouped_gemm, True, "One call runs the GEMMs of all the experts on a rank."
+    else:
+        yield RecipeSettings.moe_grouped_gemm, False, "It needs Transformer Engine, and several experts on a rank."
+    if not job.te_layers:
+        fused, reason = False, "They need Transformer Engine's layers."
+    elif job.deterministic:
+        fused, reason = False, "They are not known to sum in a repeatable order."
+    else:
+        fused, reason = True, "Fewer kernels route and sort the tokens, as in Megatron-Bridge's recipes."
+    yield RecipeSettings.moe_permute_fusion, fused, reason
+    yield RecipeSettings.moe_router_fusion, fused, reason

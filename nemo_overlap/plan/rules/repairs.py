@@ -39,7 +39,7 @@ def _beyond_repair(job: Job) -> Iterator[Finding]:
 
 def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
     """Yields the defects of Megatron that our callback repairs in the live objects."""
-    bf16_gradients = (job.precision == "bf16" or job.fp8) and not job.grad_reduce_in_fp32
+    bf16_gradients = (job.precision == "bf16" or job.quantised) and not job.grad_reduce_in_fp32
     if layout.fsdp and layout.replicas > 1 and bf16_gradients:
         yield error(
             "fsdp-gradients",

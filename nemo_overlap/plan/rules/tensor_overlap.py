@@ -61,6 +61,8 @@ def _default(job: Job, layout: Layout, request: Request) -> tuple[bool, str]:
         return False, f"Userbuffers are not known to sum in a repeatable order; {ask}"
     if job.model.experts:
         return False, f"Expert GEMMs cannot use it, and NVIDIA's runs leave it off; {ask}"
+    if job.precision in ("fp8_block", "nvfp4"):
+        return False, "Userbuffers do not take this precision's tensors."
     if job.adapters or not job.model.is_standard_transformer:
         return False, f"Nobody has measured it for this kind of model; {ask}"
     return True, f"TP {layout.tp} with sequence parallelism inside one NVLink domain: GEMMs hide its collectives."
@@ -101,7 +103,7 @@ def _obstacles(job: Job, hardware: Hardware, layout: Layout, request: Request) -
     if job.ragged_batches or config.variable_seq_lengths:
         why = "Userbuffers have one size, and these batches vary in length. Pad them all (pad_to_max_length)."
         yield Obstacle("tp-overlap-variable-length", why, harmful=True)
-    if config.fp4 or (job.fp8 and config.fp8_recipe == "blockwise"):
+    if job.precision in ("fp8_block", "nvfp4"):
         why = "Userbuffers refuse blockwise FP8 and FP4 tensors. Delayed or current scaling and MXFP8 work."
         yield Obstacle("tp-overlap-quantiser", why, harmful=True)
     if job.precision == "mxfp8" and (rows := layout.tokens_per_micro_batch(job)) % (128 * tp):

@@ -74,7 +74,7 @@ def _choose_table(job: Job, gpu: Gpu, layout: Layout, decisions: Decisions) -> T
     else:
         reason = f"NVIDIA's table for {preset}."
     in_fp8 = [fields for fields in table.values() if fields.get("fp8_buf")]
-    if in_fp8 and (differences or job.config.fp8_recipe not in (None, "delayed")):
+    if in_fp8 and differences:
         for fields in in_fp8:
             fields["fp8_buf"] = False
         reason += " Its FP8 reduce-scatter is left out: that changes the numerics, and was measured only there."

@@ -9,7 +9,7 @@ from nemo_overlap.plan.estimate.margin import with_asked_margin_only
 from nemo_overlap.plan.records.context_parallel import ContextParallelRequest
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import MAX_GPUS, Job
-from nemo_overlap.plan.records.layout import UNEVEN_STAGES, Layout
+from nemo_overlap.plan.records.layout import END_STAGES, Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import settings_of
@@ -18,8 +18,11 @@ from nemo_overlap.plan.search.layout_keys import keys_to_get
 from nemo_overlap.plan.search.ranking import has_layout, usable_layouts
 
 NOTHING_HELPS = "No node count helps: change seq_length or global_batch_size."
-_CHOSEN_BY_THE_SEARCH = [setting for setting in settings_of(Layout) if setting not in UNEVEN_STAGES]
-_OF_THE_SCHEDULE = (OverlapSettings.overlap_p2p_comm, OverlapSettings.batch_p2p_comm)
+_CHOSEN_BY_THE_SEARCH = [setting for setting in settings_of(Layout) if setting not in END_STAGES]
+_OF_THE_SCHEDULE = (
+    *(OverlapSettings.overlap_p2p_comm, OverlapSettings.batch_p2p_comm),
+    *(OverlapSettings.overlap_p2p_comm_warmup_flush, OverlapSettings.ep_overlap),
+)
 
 
 def way_to_fit(job: Job, hardware: Hardware, request: Request) -> str | None:
@@ -75,8 +78,7 @@ def _working_node_counts(job: Job, hardware: Hardware, request: Request) -> Iter
     request = replace(request, pins=request.pins.without(settings_of(ContextParallelRequest)))  # never an error
     if not _some_size_allows(job, hardware, request):
         return
-    may_conflict = request.pins.only(_OF_THE_SCHEDULE) or job.config.overlap_p2p_comm_warmup_flush
-    works = _best if may_conflict else has_layout
+    works = _best if request.pins.only(_OF_THE_SCHEDULE) else has_layout
     near = range(max(1, job.num_nodes - 4), job.num_nodes + 5)
     far = (2**power for power in range(13))
     for nodes in sorted({*near, *far} - {job.num_nodes}, key=lambda count: (abs(count - job.num_nodes), count)):
@@ -89,7 +91,7 @@ def _some_size_allows(job: Job, hardware: Hardware, request: Request) -> bool:
     """Searches once in place of twenty times: on ample GPUs, whose count and batch divide by whatever the pins need."""
     pins = request.layout
     nodes = 4096 * math.prod(pins[size] for size in (Layout.tp, Layout.pp, Layout.cp, Layout.ep, Layout.etp))
-    nodes *= job.optimizer_instances
+    nodes *= pins[Layout.optimizer_instances]
     if Layout.vp in pins or Layout.pp not in pins:
         nodes *= job.model.layers  # VP 16 of 80 layers needs PP 5
     ample = with_asked_margin_only(job).on_nodes(nodes)

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.margin import LEAST_GAIN, spare_gib, with_shrinking_margins
 from nemo_overlap.plan.estimate.memory import estimate_memory, keeps_margin
-from nemo_overlap.plan.estimate.step_time import estimate_step
+from nemo_overlap.plan.estimate.step_time import estimate_step, has_step_estimate
+from nemo_overlap.plan.parsing.pipeline_split import EVEN
+from nemo_overlap.plan.parsing.recompute_modules import NO_MODULES
 from nemo_overlap.plan.records.estimate import Memory
 from nemo_overlap.plan.records.hardware import Gpu, Hardware, Precision, relatives
 from nemo_overlap.plan.records.job import Job, Variant
 from nemo_overlap.plan.records.layout import Layout, make_layout
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, Pins, Why
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting, settings_of
@@ -21,6 +24,7 @@ from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps
 from nemo_overlap.plan.rules.layout_validity import is_valid, layout_errors
 from nemo_overlap.plan.rules.nemo_quirks import why_not_fsdp
 from nemo_overlap.plan.rules.variables import expands_segments
+from nemo_overlap.plan.search.levers import LEVERS, balanced_for_the_cpu, with_levers
 from nemo_overlap.plan.search.ranking import fit_to_memory, has_layout, search, step_s
 from nemo_overlap.plan.search.thrift import leanest_of_the_fastest, without_poor_trades
 
@@ -34,8 +38,11 @@ _PARALLELISM: tuple[Setting[Any], ...] = (
     Layout.etp,
     Layout.fsdp,
 )
-_EXTRAS = (Layout.cuda_graphs, Layout.recompute_layers, Layout.offload_layers)
-_STAND_IN_PRECISION: dict[Precision, Precision] = {"fp16": "bf16", "mxfp8": "fp8"}
+_EXTRAS: tuple[Setting[Any], ...] = (Layout.cuda_graphs, Layout.recompute_layers, Layout.offload_layers)
+_STAND_IN_PRECISION: dict[Precision, Precision] = {
+    "fp16": "bf16",
+    **dict.fromkeys(("fp8_current", "fp8_block", "mxfp8", "nvfp4"), "fp8"),
+}
 # Far from how it was measured, a variant gives way only to a gain well outside the time model's error.
 _CLEAR_GAIN = 1.10
 _FARTHEST_SCALE = 32  # times the measured GPUs, beyond which the latency of a ring over all replicas tells
@@ -62,8 +69,13 @@ def choose_layout(job: Job, hardware: Hardware, decisions: Decisions) -> Choice:
             request = request.with_fallbacks(Pins().pin(Layout.fsdp, False, Why(why_not, "derived")))
         choice = _choose(job, hardware, request)
         choice = _own_if_faster(job, hardware, request, choice) or choice
+    elif job.rehearsal and (balanced := balanced_for_the_cpu(job, hardware, request)):
+        reason = "Balanced by the arithmetic of the layers and of the output layer."
+        choice = Choice(balanced, _why_fixed(job), dict.fromkeys((Layout.vp, Layout.pipeline_split), reason))
     else:
         choice = Choice(make_layout(job, request.layout), _why_fixed(job))
+    if request.layout[Layout.pipeline_split] != EVEN:
+        choice = replace(choice, exceptions=choice.exceptions | {Layout.vp: "The chunks of pipeline_split, over PP."})
 
     for setting in settings_of(Layout):
         if setting.of(choice.layout) is None:  # the plan does not show it
@@ -126,7 +138,15 @@ def _step_s(job: Job, hardware: Hardware, request: Request, layout: Layout) -> f
 
 def _as_published(job: Job, hardware: Hardware, request: Request, choice: Choice) -> Choice:
     layout, reasons = without_poor_trades(job, hardware, request, choice.layout)
-    return replace(choice, layout=layout, exceptions=choice.exceptions | reasons)
+    exceptions = choice.exceptions | reasons
+    faster = with_levers(job, hardware, request, layout) if has_step_estimate(job, hardware.gpu) else None
+    if faster and _clearly_better(job, hardware, request, faster, than=layout):
+        gain = _step_s(job, hardware, request, layout) / _step_s(job, hardware, request, faster) - 1
+        pulled = " and ".join(lever.name for lever in LEVERS if lever.of(faster) != lever.of(layout))
+        changed = (setting for setting in settings_of(Layout) if setting.of(faster) != setting.of(layout))
+        exceptions |= dict.fromkeys(changed, f"With {pulled}, NVIDIA's sizes are predicted to be {gain:.0%} faster.")
+        layout = faster
+    return replace(choice, layout=layout, exceptions=exceptions)
 
 
 def _as_searched(job: Job, hardware: Hardware, request: Request, fastest: Layout, others: Iterator[Layout]) -> Choice:
@@ -139,7 +159,8 @@ def _as_searched(job: Job, hardware: Hardware, request: Request, fastest: Layout
 
 def _last_resort(job: Job, hardware: Hardware, request: Request, variant: Variant | None) -> Choice:
     # The fewer errors a layout has, the likelier it is that they come from the pins.
-    with_sizes = make_layout(job, (variant.layout.only(_PARALLELISM) if variant else Pins()) | request.layout)
+    sizes = variant.layout.only(_PARALLELISM) if variant else Pins()
+    with_sizes = make_layout(job, sizes.without(_left_to_the_split(request)) | request.layout)
     layout = min(with_sizes, make_layout(job, request.layout), key=lambda each: len([*layout_errors(job, each)]))
     if is_valid(job, layout):
         layout = fit_to_memory(job, hardware, request, layout)
@@ -157,7 +178,7 @@ def _needs_no_comparison(job: Job, hardware: Hardware, request: Request, adapted
     variant, choice = adapted
     if expected_overlaps(job, hardware, request, choice.layout).conflicts:
         return False
-    if hardware.gpu.bf16_tflops is None:
+    if not has_step_estimate(job, hardware.gpu):
         return True
     if _TO_FIT in choice.exceptions.values():
         return False
@@ -186,16 +207,16 @@ def _nearest_variants(job: Job, gpu: Gpu) -> Iterator[Variant]:
 def _adapt(job: Job, hardware: Hardware, request: Request, variant: Variant) -> _Adapted | None:
     """Lays the pins over the variant, and makes it fit. Returns None if it no longer applies."""
     gpu, pins = hardware.gpu, request.layout
-    as_measured = make_layout(job, variant.layout)
+    as_measured, following = make_layout(job, variant.layout), _left_to_the_split(request)
     if (
         job.seq_length != job.published_seq_length
-        or any(pins[size] != size.of(as_measured) for size in _PARALLELISM if size in pins)
+        or any(pins[size] != size.of(as_measured) for size in _PARALLELISM if size in pins and size not in following)
         or (as_measured.tp > gpu.nvlink_reach(job.gpus_per_node) and Layout.tp not in pins)
     ):
         return None
 
     exceptions = _extras_to_drop(job, request, variant)
-    layout = make_layout(job, variant.layout.without(exceptions) | pins)
+    layout = make_layout(job, variant.layout.without([*exceptions, *following]) | pins)
     if not is_valid(job, layout):
         return None
 
@@ -217,6 +238,10 @@ def _adapt(job: Job, hardware: Hardware, request: Request, variant: Variant) -> 
     return _Adapted(variant, Choice(layout, why, exceptions))
 
 
+def _left_to_the_split(request: Request) -> list[Setting[Any]]:
+    return [] if request.layout[Layout.pipeline_split] == EVEN else [Layout.vp]
+
+
 def _extras_to_drop(job: Job, request: Request, variant: Variant) -> dict[Setting[Any], str]:
     """Returns the settings of the variant that clash with the request, each with the reason."""
     dropped: dict[Setting[Any], str] = {}
@@ -225,7 +250,12 @@ def _extras_to_drop(job: Job, request: Request, variant: Variant) -> dict[Settin
         dropped |= {
             extra: reason for extra in (Layout.cuda_graphs, Layout.buffer_registration) if variant.layout[extra]
         }
-    remaining = variant.layout.without(dropped)
+    if request.pins[OverlapSettings.ep_overlap] and variant.layout[Layout.cuda_graphs] and job.model.experts:
+        dropped[Layout.cuda_graphs] = "NVIDIA's run has them, but the schedule of ep_overlap would bypass them."
+    if request.layout[Layout.recompute_modules] != NO_MODULES:
+        reason = "NVIDIA's run has it, but you asked for selective recompute."
+        dropped |= {extra: reason for extra in _EXTRAS if variant.layout[extra]}
+    remaining = variant.layout.without([*dropped, *_left_to_the_split(request)])
     if clash := next(layout_errors(job, make_layout(job, remaining | request.layout)), None):
         reason = f"NVIDIA's run has it, but here it is off. {clash.message}"
         dropped |= {extra: reason for extra in _EXTRAS if extra in remaining}

@@ -1,18 +1,20 @@
-"""The smaller node counts on which a job has a layout, at its own global batch."""
+"""The smaller node counts on which a job has a layout with even stages, at its own global batch."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from nemo_overlap.plan.estimate.margin import with_asked_margin_only
+from nemo_overlap.plan.parsing.pipeline_split import EVEN
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import layout_pins
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.search.ranking import has_layout
 
 
 def smaller_node_counts(job: Job, hardware: Hardware, request: Request) -> Iterator[int]:
-    """Yields them from the largest."""
-    job = with_asked_margin_only(job)
+    """Yields them from the largest. Uneven stages would allow too many to search."""
+    job, request = with_asked_margin_only(job), request.with_fallbacks(layout_pins(pipeline_split=EVEN))
     for nodes in range(job.num_nodes - 1, 0, -1):
         if _may_divide(job, nodes * job.gpus_per_node) and has_layout(replace(job, num_nodes=nodes), hardware, request):
             yield nodes

@@ -1,17 +1,16 @@
 """Ranks the layouts that are valid and fit with the job's margin, by estimated step time."""
 
 import heapq
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count, islice, product
 from math import inf
 from typing import Any, NamedTuple
 
 from nemo_overlap.plan.estimate.fitted import FITTED
 from nemo_overlap.plan.estimate.kernels import with_rates
 from nemo_overlap.plan.estimate.layer_time import LayerTime, layer_time
-from nemo_overlap.plan.estimate.margin import with_shrinking_margins
-from nemo_overlap.plan.estimate.memory import estimate_memory, host_holds_offload, keeps_margin
+from nemo_overlap.plan.estimate.margin import is_small_gain, with_shrinking_margins
 from nemo_overlap.plan.estimate.overlaps import Overlaps
 from nemo_overlap.plan.estimate.step_time import step_from_layer
 from nemo_overlap.plan.records.context_parallel import ContextParallelPlan, ContextParallelRequest
@@ -26,21 +25,20 @@ from nemo_overlap.plan.rules.context_options import granted_context
 from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps, may_defer
 from nemo_overlap.plan.rules.layout_validity import is_valid
 from nemo_overlap.plan.rules.nemo_quirks import why_not_fsdp
-from nemo_overlap.plan.search.candidates import Candidate, ContextFor, candidates
+from nemo_overlap.plan.search.candidates import Candidate, ContextFor, candidates, pipeline_choices
+from nemo_overlap.plan.search.savers import ways_to_fit
 
-_MEMORY_SAVERS = (Layout.recompute, Layout.recompute_layers, Layout.offload_layers)
 _SIZES: tuple[Setting[Any], ...] = (Layout.tp, Layout.pp, Layout.cp, Layout.ep, Layout.etp, Layout.fsdp)
-_NOT_FITTED = -1
 
 
 class _Entry(NamedTuple):
-    """A layout in the queue. The first five fields order it, and no two entries share them all."""
+    """A layout in the queue. The first four fields order it, and no two entries share them all."""
 
     conflicts: bool
     step_s: float
     position: int
-    fsdp: bool
-    way_to_fit: int  # _NOT_FITTED until the memory model has seen it; `step_s` is a lower bound till then
+    serial: int
+    fitted: bool  # the memory model has seen it; `step_s` is a lower bound till then
     layout: Layout
     overlaps: Overlaps
     layer: LayerTime
@@ -49,9 +47,9 @@ class _Entry(NamedTuple):
 def search(job: Job, hardware: Hardware, request: Request) -> Iterator[Layout]:
     """Yields layouts that keep the request's pins, fastest first. Each is estimated only when its turn nears.
 
-    Recompute and offload appear only where a layout needs them, each with the fewest layers that do. A layout whose
-    schedule conflicts with the request's overlap settings comes after all others. One that cannot run context
-    parallelism as asked appears only if none can.
+    Recompute and offload appear only where a layout needs them, each with the least that does. Of the balanced splits
+    of one pipeline, only the fastest appears. A layout whose schedule conflicts with the request's overlap settings
+    comes after all others. One that cannot run context parallelism as asked appears only if none can.
     """
     asked = request.context_parallel
 
@@ -91,40 +89,56 @@ def has_layout(job: Job, hardware: Hardware, request: Request) -> bool:
 
 def _most_modest(job: Job) -> Pins:
     """Returns pins such that, wherever a layout is valid and fits, so is the one with these."""
-    return layout_pins(vp=1) if job.fp8 else layout_pins(vp=1, micro_batch_size=1)  # FP8 may need more rows
+    return layout_pins(vp=1) if job.quantised else layout_pins(vp=1, micro_batch_size=1)  # FP8 may need more rows
 
 
 def _ranked(job: Job, hardware: Hardware, request: Request, context_for: ContextFor) -> Iterator[Layout]:
     rated, pins = with_rates(hardware.gpu), request.layout
     queue: list[_Entry] = []
+    serial = count()
+    balanced: set[int] = set()  # the candidates whose best split has been yielded
+
+    def entry_for(candidate: Candidate, layout: Layout) -> _Entry:
+        overlaps, conflicts = expected_overlaps(job, hardware, request, layout, candidate.context)
+        deferred = layout.micro_batches(job) if may_defer(job, request) else 0
+        ep = layout.ep > 1 and (layout.pp == 1 or layout.interleaved)
+        every = replace(overlaps, deferred_micro_batches=deferred, ep=ep, warmup_flush=overlaps.p2p)
+        seconds = step_from_layer(job, rated, layout, every, candidate.layer, at_best=True).step_s
+        return _Entry(conflicts, seconds, candidate.position, next(serial), False, layout, overlaps, candidate.layer)
 
     def add(candidate: Candidate) -> None:
-        for fsdp in _fsdp_choices(job, pins, candidate):
-            layout = make_layout(job, candidate.sizes | layout_pins(pp=candidate.pp, vp=candidate.vp, fsdp=fsdp) | pins)
-            if is_valid(job, layout):
-                overlaps, conflicts = expected_overlaps(job, hardware, request, layout, candidate.context)
-                deferred = layout.micro_batches(job) if may_defer(job, request) else 0
-                at_best = replace(overlaps, deferred_micro_batches=deferred)
-                seconds = step_s(job, rated, layout, at_best, candidate.layer)
-                entry = _Entry(
-                    conflicts, seconds, candidate.position, fsdp, _NOT_FITTED, layout, overlaps, candidate.layer
-                )
-                heapq.heappush(queue, entry)
+        for pipeline, fsdp in product(pipeline_choices(job, pins, candidate), _fsdp_choices(job, pins, candidate)):
+            layout = make_layout(job, candidate.sizes | pipeline | layout_pins(fsdp=fsdp) | pins)
+            if not is_valid(job, layout):
+                continue
+            heapq.heappush(queue, whole := entry_for(candidate, layout))
+            for by_rack in (entry_for(candidate, each) for each in _sharded_by_rack(job, hardware.gpu, layout, pins)):
+                if not is_small_gain(by_rack.step_s, whole.step_s):
+                    heapq.heappush(queue, by_rack)
 
     def fit(entry: _Entry) -> None:
-        for way, layout in enumerate(_ways_to_fit(job, hardware.gpu, entry.layout, entry.overlaps, pins)):
-            same_layer = (layout.recompute == "selective") == (entry.layout.recompute == "selective")
-            overlaps, _ = expected_overlaps(job, hardware, request, layout, entry.overlaps.context, fitted=True)
-            seconds = step_s(job, rated, layout, overlaps, entry.layer if same_layer else None)
-            heapq.heappush(queue, entry._replace(step_s=seconds, way_to_fit=way, layout=layout))
+        for layout in ways_to_fit(job, hardware.gpu, entry.layout, entry.overlaps, pins):
+            context, layer = entry.overlaps.context, entry.layer
+            if layout.recompute_modules != entry.layout.recompute_modules:
+                layer = layer_time(job, rated, layout, entry.overlaps.tp, FITTED, context)
+            overlaps, conflicts = expected_overlaps(job, hardware, request, layout, context, fitted=True, layer=layer)
+            seconds = step_s(job, rated, layout, overlaps, layer)
+            fitted = entry._replace(
+                conflicts=conflicts, step_s=seconds, serial=next(serial), fitted=True, layout=layout
+            )
+            heapq.heappush(queue, fitted)
 
     def ahead_of(conflicts: bool, seconds: float) -> Iterator[Layout]:
         while queue and (queue[0].conflicts, queue[0].step_s) < (conflicts, seconds):
             entry = heapq.heappop(queue)
-            if entry.way_to_fit == _NOT_FITTED:
+            if entry.position in balanced:
+                continue
+            if not entry.fitted:
                 fit(entry)
-            else:
-                yield entry.layout
+                continue
+            if entry.layout.stated_chunks and Layout.pipeline_split not in pins:
+                balanced.add(entry.position)
+            yield entry.layout
 
     for candidate in sorted(candidates(job, replace(hardware, gpu=rated), request, context_for)):
         yield from ahead_of(False, candidate.least_s)  # no later candidate can beat these
@@ -133,46 +147,15 @@ def _ranked(job: Job, hardware: Hardware, request: Request, context_for: Context
 
 
 def fit_to_memory(job: Job, hardware: Hardware, request: Request, layout: Layout) -> Layout:
-    """Adds the fewest recomputed or offloaded layers that fit, whichever is faster; none if none do or need to."""
+    """Adds the least recompute or offload that fits, whichever is faster; none if none does or needs to."""
     overlaps, rated = expected_overlaps(job, hardware, request, layout).overlaps, with_rates(hardware.gpu)
-    ways = _ways_to_fit(job, hardware.gpu, layout, overlaps, request.layout)
+    ways = ways_to_fit(job, hardware.gpu, layout, overlaps, request.layout)
     return min(ways, key=lambda way: step_s(job, rated, way, overlaps), default=layout)
 
 
 def step_s(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, layer: LayerTime | None = None) -> float:
     layer = layer or layer_time(job, gpu, layout, overlaps.tp, FITTED, overlaps.context)
     return step_from_layer(job, gpu, layout, overlaps, layer).step_s
-
-
-def _ways_to_fit(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, pins: Pins) -> Iterator[Layout]:
-    def fitting(candidate: Layout) -> bool:
-        return keeps_margin(job, gpu, estimate_memory(job, gpu, candidate, overlaps))
-
-    def allowed(candidate: Layout) -> bool:
-        keeps_pins = all(saver.of(candidate) == saver.of(layout) for saver in _MEMORY_SAVERS if saver in pins)
-        return keeps_pins and is_valid(job, candidate)
-
-    def recomputing(layers: int) -> Layout:
-        return replace(layout, recompute="full", recompute_layers=layers, offload_layers=0)
-
-    def offloading(layers: int) -> Layout:
-        return replace(layout, recompute="none", recompute_layers=0, offload_layers=layers)
-
-    if fitting(layout):
-        yield layout
-        return
-    # Fused attention keeps no scores, so selective recompute has nothing to save there.
-    if not job.te_layers:
-        selective = replace(layout, recompute="selective", recompute_layers=0, offload_layers=0)
-        if allowed(selective) and fitting(selective):
-            yield selective
-    most_offloaded = job.model.layers - 1 if layout.pp == 1 else 0
-    for saving, most in ((recomputing, layout.layers_per_chunk(job)), (offloading, most_offloaded)):
-        if most and fitting(saving(most)):
-            too_few = bisect_left(range(1, most), True, key=lambda layers: fitting(saving(layers)))
-            fewest = saving(too_few + 1)
-            if allowed(fewest) and host_holds_offload(job, fewest):
-                yield fewest
 
 
 def _fsdp_choices(job: Job, pins: Pins, candidate: Candidate) -> list[bool]:
@@ -182,3 +165,14 @@ def _fsdp_choices(job: Job, pins: Pins, candidate: Candidate) -> list[bool]:
     if candidate.pp == 1 and has_replicas and not job.model.experts and not why_not_fsdp(job):
         return [False, True]
     return [False]
+
+
+def _sharded_by_rack(job: Job, gpu: Gpu, layout: Layout, pins: Pins) -> list[Layout]:
+    """Lists the layout with the fewest optimizer instances that each fit in one NVLink rack, if it spans several."""
+    span = layout.replicas * layout.tp
+    if Layout.optimizer_instances in pins or not (gpu.rack_scale and job.distributed_optimizer):
+        return []
+    fewest = -(-span // gpu.nvlink_domain)
+    counts = range(fewest, min(2 * fewest + 1, layout.replicas)) if fewest > 1 else ()
+    options = (replace(layout, optimizer_instances=each) for each in counts if layout.replicas % each == 0)
+    return list(islice((option for option in options if is_valid(job, option)), 1))
