@@ -1,4 +1,4 @@
-"""One short training run of the overlap benchmark: the real NeMo and Megatron, on two forked CPU ranks."""
+"""One short training run of a benchmark: the real NeMo and Megatron, on forked CPU ranks."""
 
 import contextlib
 import json
@@ -15,20 +15,21 @@ from lightning.pytorch.callbacks import Callback
 from nemo.collections import llm  # noqa: F401 (imported first, the stock callback leaves it half loaded)
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
-from nemo_overlap import CommOverlapCallback
-from nemo_overlap.recipes import llama3_8b_perf
+from benchmarks.cpu_streams import StreamsAsThreads
+from benchmarks.paced import Paced
+from nemo_overlap import CommOverlapCallback, check, recipes
+from nemo_overlap.graph.apply import apply_plan
 from nemo_overlap.run_files import OUTCOME_FILE
 from nemo_overlap.training.access import is_a
 from nemo_overlap.training.throughput import Throughput
 
 WARMUP_STEPS = 1
-NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_param_gather=False, overlap_p2p_comm=False)
 
 
 class Run(NamedTuple):
     step_s: float  # the median
     losses: list[float]
-    bucket_size: int | None
+    settings: str
 
 
 class Witness(Callback):
@@ -45,27 +46,41 @@ class Witness(Callback):
 
 
 def train(scenario, stock=None):
-    """With our callback, given only the link's rate; or with NeMo's, given the arguments in `stock`."""
+    """With our callback and our keys; or with NeMo's callback, given the arguments in `stock`."""
     with tempfile.TemporaryDirectory() as folder:
-        recipe = llama3_8b_perf(
+        keys = scenario.keys | (scenario.ours if stock is None else {})
+        recipe = getattr(recipes, scenario.recipe)(
             rehearse=True,
             dir=folder,
             max_steps=WARMUP_STEPS + scenario.steps,
             lr=1e-3,
             link_gbps=scenario.link_gbps,
-            **scenario.keys,
+            **keys,
         )
         fdl.assign(recipe.model.config, **scenario.model)
+        apply_plan(recipe, plan := check(recipe))  # as the plugin would, now that the model has changed
         callbacks = [each for each in recipe.trainer.callbacks if not is_a(each, Throughput)]
         if stock is not None:
             nemos = run.Config(MegatronCommOverlapCallback, **stock)
             callbacks = [nemos if is_a(each, CommOverlapCallback) else each for each in callbacks]
+        if scenario.compute_s:
+            callbacks.append(run.Config(Paced, scenario.compute_s / _products(plan.job)))
+        if plan.overlap.ep_overlap:
+            callbacks.append(run.Config(StreamsAsThreads))
         recipe.trainer.callbacks = [*callbacks, run.Config(Throughput, WARMUP_STEPS), run.Config(Witness, folder)]
         with _quiet():
             fdl.build(recipe)()
         outcome = json.loads(next(Path(folder).rglob(OUTCOME_FILE)).read_text())
         losses, bucket_size = json.loads(Path(folder, "witness.json").read_text())
-    return Run(statistics.median(outcome["recent_steps_s"]), losses, bucket_size)
+    settings = f"{plan.layout}, split {plan.layout.pipeline_split}, bucket {bucket_size}"
+    return Run(statistics.median(outcome["recent_steps_s"]), losses, settings)
+
+
+def _products(job):
+    """Counts a rank's mean share of the multiplications by a weight, in a step's three passes."""
+    model = job.model
+    weights = model.layer_parameters(model.experts_per_token) + model.vocab * model.hidden
+    return 3 * weights * job.global_batch_size * job.seq_length / job.gpus
 
 
 @contextlib.contextmanager

@@ -30,7 +30,9 @@ def enter_private_network():
 def shape(gbps):
     """Limits all traffic together to this rate; None lifts the limit."""
     # The burst is two of loopback's packets: a larger one would send a small bucket for free.
-    queue = f"tbf rate {gbps * 1000:.0f}mbit burst 128kb latency 2000ms" if gbps else "pfifo limit 10000"
+    packet = 1500 if gbps and gbps < 0.1 else 65536  # the messages of a very slow link are small too
+    queue = f"tbf rate {gbps * 1000:.0f}mbit burst {2 * packet + 100} latency 2000ms" if gbps else "pfifo limit 10000"
+    _configure(f"ip link set lo mtu {packet}")
     _configure(f"tc qdisc replace dev lo root {queue}")
 
 

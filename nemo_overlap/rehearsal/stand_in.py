@@ -24,15 +24,20 @@ from nemo_overlap.training.expert_overlap import core_model
 
 @functools.cache
 def install() -> None:
-    torch.set_num_threads(1)
+    enter_thread()
     torch.compiler.set_stance("force_eager")  # Megatron's fused functions would take minutes to compile
-    _CudaIsCpu().__enter__()
     _replace_cuda()
     _replace_kernels()
     _unwrap_without_float16_module()
     checkpoints.install()
     gloo.install()
     count_communication()
+
+
+def enter_thread() -> None:
+    """Does the part of `install` that torch keeps for each thread."""
+    torch.set_num_threads(1)
+    _CudaIsCpu().__enter__()
 
 
 def _on_cpu(value: Any) -> Any:
