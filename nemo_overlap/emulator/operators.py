@@ -20,6 +20,8 @@ _empty_strided = torch.empty_strided
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_dot_product_flash_attention")
 _READ_BY_THE_HOST = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "is_pinned", "is_same_size", "set_")
+# Marked as views, and may copy. They arrive whole where autograd is off, as inside a quantized tensor's operators.
+_VIEWS_OR_COPIES = ("to", "contiguous", "reshape")
 _OUTGROW_THEIR_INPUTS = ("embedding", "index_select", "repeat", "mm", "bmm", "cat", "stack", "slice_backward")
 
 
@@ -90,6 +92,9 @@ class Operators(TorchDispatchMode):
         if types and any(kind not in PLAIN_TYPES for kind in types):
             return NotImplemented  # a DTensor or a quantized tensor unwraps itself, and comes back
         kind, name = _classify(operator)
+        if name in _VIEWS_OR_COPIES:
+            with self:
+                return operator.decompose(*args, **kwargs)
         if kind is _Kind.VIEW:
             return _view(operator, name, args, kwargs)
         if kind is _Kind.COLLECTIVE:
