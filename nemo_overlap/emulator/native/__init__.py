@@ -19,10 +19,14 @@ from nemo_overlap.emulator.native import (
     optimizer,
     quantized,
     rotary,
+    router,
     userbuffers,
 )
 
-_MODULES = (attention, cross_entropy, experts, gemm, norms, optimizer, quantized, rotary, userbuffers, weight_gradient)
+_MODULES = (
+    *(attention, cross_entropy, experts, gemm, norms, optimizer),
+    *(quantized, rotary, router, userbuffers, weight_gradient),
+)
 STAND_INS = {name: getattr(module, name) for module in _MODULES for name in module.__all__}
 STAND_INS |= {  # what NVIDIA's image answers
     "get_cudnn_version": lambda: 91300,
