@@ -8,7 +8,7 @@ import transformer_engine_torch as tex
 
 from nemo_overlap.emulator.device import DEVICE, beyond_the_emulator, require
 from nemo_overlap.emulator.memory import new, new_like
-from nemo_overlap.emulator.native.quantized import is_quantized
+from nemo_overlap.emulator.native.formats import is_quantized
 
 __all__ = ["fused_attn_bwd", "fused_attn_fwd", "get_fused_attn_backend"]
 

@@ -7,16 +7,20 @@ import torch
 
 from nemo_overlap.emulator.device import DEVICE, beyond_the_emulator, require
 from nemo_overlap.emulator.memory import is_freed, is_on_gpu, new
-from nemo_overlap.emulator.native.quantized import (
+from nemo_overlap.emulator.native.formats import (
     TORCH_DTYPES,
     copies_of,
     create,
+    format_of,
     is_quantized,
     reads_either_layout,
     shape_of,
 )
+from nemo_overlap.emulator.native.quantized import cast_result
 
 __all__ = ["generic_gemm", "te_general_grouped_gemm"]
+
+_ALIGNMENT = 16  # bytes
 
 
 def generic_gemm(
@@ -46,7 +50,9 @@ def generic_gemm(
     shape = _product_shape(a, transpose_a, b, transpose_b)
     require(accumulate or not beta, f"A GEMM that does not accumulate has no use for beta={beta}.")
     if out is None:
-        out = create(quantizer, shape, a.dtype if out_dtype is None else TORCH_DTYPES[out_dtype])
+        dtype = a.dtype if out_dtype is None else TORCH_DTYPES[out_dtype]
+        out = create(quantizer, shape, dtype)
+        cast_result(quantizer, shape, dtype)
     else:
         require(shape_of(out) == shape, f"A GEMM's output is {list(shape_of(out))}, and its product {list(shape)}.")
         if out_dtype is not None and not is_quantized(out):
@@ -109,8 +115,10 @@ def te_general_grouped_gemm(
 
 
 def _product_shape(a: Any, transpose_a: bool, b: Any, transpose_b: bool) -> tuple[int, ...]:
-    require(is_quantized(a) == is_quantized(b), "A GEMM has one operand in FP8, and one that is not.")
-    require(is_quantized(a) or a.dtype == b.dtype, "A GEMM's operands are of two types.")
+    require(is_quantized(a) == is_quantized(b), "A GEMM has one operand in FP8 or FP4, and one that is not.")
+    require(format_of(a) == format_of(b), "A GEMM's operands are of two types.")
+    tiled = [getattr(operand, "_is_2D_scaled", False) for operand in (a, b)]
+    require(not all(tiled), "Only one operand of a GEMM can have FP8 scales in tiles of 128 x 128.")
     _check_operand(a, by_rows=transpose_a)
     _check_operand(b, by_rows=not transpose_b)
     a_shape, b_shape = shape_of(a), shape_of(b)
@@ -128,7 +136,11 @@ def _check_operand(operand: Any, by_rows: bool) -> None:
         data, other = (row_data, column_data) if by_rows else (column_data, row_data)
         if data is None and reads_either_layout(operand):
             data = other
-        require(data is not None, f"An FP8 operand of a GEMM has no copy by {'rows' if by_rows else 'columns'}.")
+        require(data is not None, f"A quantized operand of a GEMM has no copy by {'rows' if by_rows else 'columns'}.")
+        if data.numel():
+            line = data.shape[-1] if data is row_data else math.prod(data.shape[1:])
+            rule = f"cuBLAS reads lines of a multiple of {_ALIGNMENT} bytes, and {list(shape_of(operand))} has {line}"
+            require(line % _ALIGNMENT == 0, f"{rule} in its copy by {'rows' if data is row_data else 'columns'}.")
     require(not data.numel() or (is_on_gpu(data) and not is_freed(data)), "A GEMM's operand is not in GPU memory.")
 
 

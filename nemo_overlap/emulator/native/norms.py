@@ -7,7 +7,8 @@ import torch
 
 from nemo_overlap.emulator.device import DEVICE, require
 from nemo_overlap.emulator.memory import is_freed, is_on_gpu, new, new_like
-from nemo_overlap.emulator.native.quantized import TORCH_DTYPES, create, shape_of
+from nemo_overlap.emulator.native.formats import TORCH_DTYPES, create, shape_of
+from nemo_overlap.emulator.native.quantized import cast_result
 
 __all__ = ["layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]
 
@@ -60,6 +61,7 @@ def _outputs(x: Any, gamma: Any, out: Any, quantizer: Any, dtype: Any) -> tuple[
     if out is None:
         out = create(quantizer, x.shape, TORCH_DTYPES[dtype])
     require(math.prod(shape_of(out)) == x.numel(), f"A norm's output {list(shape_of(out))} for {list(x.shape)}.")
+    cast_result(quantizer, x.shape, TORCH_DTYPES[dtype])
     rows = [x.numel() // x.shape[-1]]
     return out, new(rows, torch.float32), new(rows, torch.float32)
 

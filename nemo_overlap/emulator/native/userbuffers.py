@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nemo_overlap.emulator import collectives
 from nemo_overlap.emulator.device import DEVICE, NativeError, issued, require
 from nemo_overlap.emulator.memory import new
-from nemo_overlap.emulator.native.quantized import shape_of
+from nemo_overlap.emulator.native.formats import shape_of
 from nemo_overlap.emulator.streams import Stream
 
 __all__ = [
