@@ -45,6 +45,7 @@ sweep: .venv/installed  # preflights every variant and default, NeMo's own recip
 
 bench: .venv/installed  # the overlap benchmark needs root, for a network namespace
 	$(BIN)/python -m benchmarks.overlap
+	$(BIN)/python -m benchmarks.schedule
 
 lint: .venv/installed
 	$(BIN)/ruff check .

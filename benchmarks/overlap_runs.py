@@ -49,14 +49,8 @@ def train(scenario, stock=None):
     """With our callback and our keys; or with NeMo's callback, given the arguments in `stock`."""
     with tempfile.TemporaryDirectory() as folder:
         keys = scenario.keys | (scenario.ours if stock is None else {})
-        recipe = getattr(recipes, scenario.recipe)(
-            rehearse=True,
-            dir=folder,
-            max_steps=WARMUP_STEPS + scenario.steps,
-            lr=1e-3,
-            link_gbps=scenario.link_gbps,
-            **keys,
-        )
+        keys |= dict(max_steps=WARMUP_STEPS + scenario.steps, lr=1e-3, link_gbps=scenario.link_gbps)
+        recipe = getattr(recipes, scenario.recipe)(rehearse=True, dir=folder, **keys)
         fdl.assign(recipe.model.config, **scenario.model)
         apply_plan(recipe, plan := check(recipe))  # as the plugin would, now that the model has changed
         callbacks = [each for each in recipe.trainer.callbacks if not is_a(each, Throughput)]

@@ -20,9 +20,8 @@ def predictions(split):
     seconds = [LAYER_S * layers for layers in (*chunks, last + OUTPUT)]
     forward, backward = (tuple(share * each for each in seconds) for share in (1 / 3, 2 / 3))
     busiest = max(sum(seconds[rank::RANKS]) for rank in range(RANKS))
-    bubble = (
-        (RANKS - 1) * LAYER_S * max(sum([*chunks, last][rank::RANKS]) for rank in range(RANKS)) * RANKS / len(seconds)
-    )
+    vp, most_layers = len(seconds) // RANKS, max(sum([*chunks, last][rank::RANKS]) for rank in range(RANKS))
+    bubble = (RANKS - 1) * LAYER_S * most_layers / vp
     return pipeline_s(Pipeline(forward, backward, RANKS, MICRO_BATCHES, RANKS)), MICRO_BATCHES * busiest + bubble
 
 
@@ -31,9 +30,8 @@ def main():
     sizes = dict(num_gpus_per_node=RANKS, pp=RANKS, micro_batch_size=1, global_batch_size=MICRO_BATCHES)
     compute_s, misses = MICRO_BATCHES * (LAYERS + OUTPUT) * LAYER_S / RANKS, []
     for split in SPLITS:
-        measured = train(
-            Scenario("llama3_8b_perf", MODEL, sizes, dict(pipeline_split=split), None, compute_s, 2)
-        ).step_s
+        scenario = Scenario("llama3_8b_perf", MODEL, sizes, dict(pipeline_split=split), None, compute_s, steps=2)
+        measured = train(scenario).step_s
         replayed, summed = (seconds / measured - 1 for seconds in predictions(split))
         misses.append(abs(replayed))
         print(f"{split:32} {measured:.2f} s; the replay {replayed:+.1%}, a sum for each rank {summed:+.1%}", flush=True)

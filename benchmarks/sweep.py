@@ -88,7 +88,7 @@ def trace_rows(job: Named, result: Preflight) -> Iterator[dict[str, Any]]:
     """Yields each peak with the keys that pin its plan, so that it stays comparable when the planner changes."""
     plan = result.plan
     pins = dict(layout_keys(plan.layout).by_name)
-    pins |= {key: plan.settings[key] for key in ("defer_embedding_wgrad_compute", "wgrad_deferral_limit")}
+    pins |= {key: plan.settings[key] for key in ("defer_embedding_wgrad_compute", "wgrad_deferral_limit", "ep_overlap")}
     pins |= {"ulysses": plan.context.ulysses, "keep_fp8_transpose_cache": plan.layout.keep_fp8_transpose_cache}
     for rank in result.ranks:
         peak = f"{rank.peak_memory_gib:.2f}"

@@ -47,8 +47,8 @@ def _disk(run: RunEstimate) -> str:
 
 def _fewer_nodes(counts: tuple[int, ...], nearest: tuple[SmallerRun, ...], batch: int) -> str:
     if not counts:
-        return f"no smaller count has a layout that fits, with the global batch of {batch:,}"
-    lines = [f"it could go on with {_listed(list(map(str, counts)), 'or')}, at the same global batch"]
+        return f"no smaller count has even stages that fit, with the global batch of {batch:,}"
+    lines = [f"it could go on with {_listed(list(map(str, counts)), 'or')}, at the same batch and with even stages"]
     for each in nearest:
         time = "" if each.days is None else f", {_duration(each.days)} for the whole run"
         tight = "" if each.keeps_margin else ", without the whole margin"

@@ -29,6 +29,7 @@ from nemo_overlap.plan.rules.host_memory import host_memory_findings
 from nemo_overlap.plan.rules.job_checks import hardware_findings, option_findings, setting_findings
 from nemo_overlap.plan.rules.layout_validity import layout_errors
 from nemo_overlap.plan.rules.pipeline_overlap import decide_deferral, decide_p2p
+from nemo_overlap.plan.rules.quantised import quantised_findings
 from nemo_overlap.plan.rules.recipe_settings import decide_recipe_settings
 from nemo_overlap.plan.rules.repairs import decide_repairs
 from nemo_overlap.plan.rules.schedule import decide_schedule
@@ -76,6 +77,7 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
         keep_nemos_bucket_if_faster(configured, gpu, layout, context, decisions)
     decide_environment(hardware, layout, job, decisions)
     decisions.findings += setting_findings(configured, layout)
+    decisions.findings += quantised_findings(configured, gpu, layout)
     decisions.findings += option_findings(request.pins)
     decisions.findings += batch_findings(job, hardware, request, advise)
     overlap = decisions.overlap_settings()

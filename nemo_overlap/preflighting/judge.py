@@ -24,7 +24,7 @@ _EVIDENCE = {
 }
 
 
-_BLOCKING_ANYWAY = 2  # exchanges of a stage whose warm-up and flush overlap: its first input, and its first gradient
+_BLOCKING_ANYWAY = 1  # of a stage whose warm-up and flush overlap: it waits for its first input
 
 
 def _deferred(_: Plan, ranks: Sequence[RankTrace]) -> bool:
@@ -117,10 +117,8 @@ def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Findin
 
 def _lever_findings(plan: Plan, ranks: Sequence[RankTrace], stages: Sequence[RankTrace]) -> Iterator[Finding]:
     layout, missing = plan.layout, []
-    planned = [sum(layout.stated_chunks[stage.stage :: layout.pp]) for stage in stages]
-    if layout.stated_chunks and any(
-        stage.layers not in (None, own) for stage, own in zip(stages, planned, strict=True)
-    ):
+    chunks = layout.stated_chunks
+    if chunks and any(each.layers not in (None, sum(chunks[each.stage :: layout.pp])) for each in stages):
         missing.append(f"pipeline_split={layout.pipeline_split}")
     if any(trace.optimizer_instances != layout.optimizer_instances for trace in ranks):
         missing.append(f"optimizer_instances={layout.optimizer_instances}")

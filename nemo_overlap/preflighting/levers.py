@@ -70,6 +70,5 @@ def recomputed_modules(chunks: list[Any]) -> list[str]:
 
 def _reducing_instances() -> int:
     """Counts the optimizer's instances, if this step has reduced anything between them."""
-    if not any(call.group.startswith("INTER_PARTIAL_") for call in collectives.LOG):
-        return 1
-    return int(parallel_state.get_inter_distributed_optimizer_instance_group().size())
+    between = parallel_state._INTER_PARTIAL_EXPERT_DATA_PARALLEL_GROUP
+    return int(between.size()) if between and any(call.group == between.group_desc for call in collectives.LOG) else 1

@@ -35,6 +35,7 @@ from nemo_overlap.training.live_plan import BeforeTheTrainer, resolve_live
 from nemo_overlap.training.loss_scale import connect_loss_scale
 from nemo_overlap.training.rates import PlannedRates, unknown_rates
 from nemo_overlap.training.recipe_note import RecipeNote
+from nemo_overlap.training.weight_cache import forget_quantised_weights
 
 # A saved model with one of these fails at another PP size, or without userbuffers or TE's random-number tracker.
 _FOR_THIS_RUN_ONLY = (
@@ -105,6 +106,7 @@ class CommOverlapCallback(Callback):
         self._context_parallelism = context.ContextParallelism()
         self._rates: PlannedRates | None = None
         self._record: Record | None = None  # until it is saved
+        self._has_stepped = False
         self.plan: Plan | None = None
 
         note, node = RecipeNote.from_dict(recipe or {}), Node.of_this_process()
@@ -155,7 +157,7 @@ class CommOverlapCallback(Callback):
         if chunks and self.plan:
             _repair_gradient_sync(self.plan, chunks)
             _keep_out_of_checkpoints(self.plan, pl_module)
-        self._rates = PlannedRates(trainer)
+        self._rates, self._has_stepped = PlannedRates(trainer), False
         if self.plan:
             optimizer_state.prepare(trainer, self.plan)  # Lightning loads it next
 
@@ -180,6 +182,11 @@ class CommOverlapCallback(Callback):
             self._record = recording.make_record(self.plan, configs, note, node.probe if node else None, loaded)
             if not trainer.ckpt_path:  # a job that fails to resume must leave the run's record as it was
                 self._save_record(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self.plan and self.plan.job.precision == "nvfp4" and not self._has_stepped:  # validation may have come first
+            forget_quantised_weights(trainer.strategy.megatron_parallel)
+        self._has_stepped = True
 
     def on_megatron_step_start(self, step: Any) -> Any:
         if self.plan and self.plan.overlap.ep_overlap and not step.forward_only:

@@ -146,7 +146,7 @@ def _schedule_pins(job: Job, configs: NemoConfigs, note: RecipeNote, applied: Pl
     pins = applied.pins() if applied else schedule_pins(*describe(note.recipe, note.keys))
     chosen = [each for each in settings_of(Schedule) if each in pins and pins.why(each).origin]
     changed = changed_since(pins.laid_over(Schedule()), configs).without([Schedule.validate_every])
-    return pins.only([*chosen, Schedule.max_steps, Schedule.lr_schedule]) | changed
+    return pins.only([*chosen, Schedule.max_steps, Schedule.lr_schedule, Schedule.validate_every]) | changed
 
 
 def _inspect_hardware(node: Node | None, job: Job) -> tuple[Hardware, str | None]:

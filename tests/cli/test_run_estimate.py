@@ -63,16 +63,17 @@ def test_the_same_in_words(explain):
 @pytest.mark.parametrize(
     ("name", "gpu", "nodes"), [("llama31_70b", "h100", 12), ("mixtral_8x7b", "h100", 6), ("gpt3_20b", "gb200", 9)]
 )
-def test_the_smaller_node_counts_are_just_those_that_get_a_plan_with_room(explain, name, gpu, nodes):
+def test_the_smaller_node_counts_are_just_those_that_get_even_stages_with_room(explain, name, gpu, nodes):
     plan = explain("--json", recipe=f"{name}_perf", gpu=gpu, num_nodes=nodes, tp=4, **DATA)
     batch = plan["layout"]["global_batch_size"]
-    job, request = job_and_request(name, gpu=gpu, global_batch_size=batch, **DATA)
+    job, request = job_and_request(name, gpu=gpu, global_batch_size=batch, pipeline_split="even", **DATA)
     hardware = Hardware(GPUS[gpu])
     tried = {count: resolve(job.on_nodes(count), hardware, request, advise=False) for count in range(1, nodes)}
     working = [count for count, each in tried.items() if each.ok and fits(each.predicted.memory, GPUS[gpu])]
     assert 0 < len(working) < nodes - 1
     assert plan["run"]["smaller_node_counts"] == working[::-1]
-    nearest, there = plan["run"]["smaller_runs"][0], tried[working[-1]]
+    nearest, free = plan["run"]["smaller_runs"][0], job_and_request(name, gpu=gpu, global_batch_size=batch, **DATA)[1]
+    there = resolve(job.on_nodes(working[-1]), hardware, free, advise=False)
     assert (nearest["num_nodes"], nearest["layout"], nearest["days"]) == (
         working[-1],
         str(there.layout),

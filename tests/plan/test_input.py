@@ -45,7 +45,7 @@ def test_spellings(key, typed, value):
         ({"num_nodes": "2e6"}, "1,048,576"),
         ({"lr": "nan"}, "above 0"),
         ({"fsdp": "maybe"}, "true or false"),
-        ({"precision": "int8"}, "bf16, fp16, fp8, mxfp8"),
+        ({"precision": "int8"}, "bf16, fp16, fp8, fp8_current"),
         ({"tp": 2, "TP": 4}, "as 2 and as 4"),
         ({"tp_comm_overlap_cfg": {"qkv_frop": {}}}, "Did you mean qkv_fprop?"),
         ({"tp_comm_overlap_cfg": {"fc2_fprop": {"method": "pipline"}}}, "Did you mean pipeline?"),

@@ -48,7 +48,7 @@ def test_the_default_margin_covers_the_memory_models_worst_error(gpu):
 
 
 def test_the_long_70b_run_keeps_its_margin_for_under_a_percent():
-    kept, spent = saving(**LONG_70B), saving(**LONG_70B, spare_memory_gib=0)
+    kept, spent = (saving(**LONG_70B, pipeline_split="even", spare_memory_gib=gib) for gib in (None, 0))
     assert left_gib(spent) < 1
     assert left_gib(kept) >= kept.estimate["spare_memory_gib"] == 9
     assert not kept.settings["defer_embedding_wgrad_compute"]
@@ -93,7 +93,7 @@ def test_another_recipe_that_saves_is_warned_too():
 @pytest.mark.parametrize(
     ("job", "setting", "generous"),
     [
-        (dict(name="nemotron3_22b", gpu="h200"), "defer_embedding_wgrad_compute", True),
+        (dict(name="nemotron3_22b", gpu="h200", pipeline_split="even"), "defer_embedding_wgrad_compute", True),
         (dict(name="gpt3_5b", gpu="b200", num_nodes=16, seq_length=262144), "tp_comm_overlap", True),
         (dict(name="nemotron4_340b", gpu="b200"), "cuda_graphs", True),
         (dict(name="gpt3_5b", gpu="b200", seq_length=8192), "micro_batch_size", 4),

@@ -17,6 +17,8 @@ def test_the_main_job():
     assert settings.pop("tp_comm_overlap_cfg") == PRESETS[0].table
     assert settings.pop("bucket_size") > 1024**2
     assert settings == {
+        "ep_overlap": False,
+        "overlap_p2p_comm_warmup_flush": False,
         "tp_comm_overlap": True,
         "tp_comm_bootstrap_backend": "nccl",
         "overlap_p2p_comm": True,
@@ -45,8 +47,8 @@ def test_the_main_job():
         ("tp-overlap-beyond-nvlink", dict(gpu="gb200", hardware={"split_tp_group": "n1, n2"}, **TP_16)),
         ("tp-overlap-variable-length", dict(job={"ragged_batches": True})),
         ("tp-overlap-variable-length", dict(config={"variable_seq_lengths": True})),
-        ("tp-overlap-quantiser", dict(precision="fp8", config={"fp8_recipe": "blockwise"})),
-        ("tp-overlap-quantiser", dict(config={"fp4": "e2m1"})),
+        ("tp-overlap-quantiser", dict(precision="fp8_block")),
+        ("tp-overlap-quantiser", dict(gpu="gb200", precision="nvfp4", tp=4)),
         ("tp-overlap-quantiser", dict(gpu="b200", precision="mxfp8", tp=4, cp=1, micro_batch_size=1, seq_length=4224)),
         ("tp-overlap-te-version", dict(hardware={"te_version": (2, 1)})),
         (

@@ -6,9 +6,11 @@ import pytest
 from benchmarks.published import usual_overlaps
 from nemo_overlap.plan.estimate.memory import estimate_memory, fits
 from nemo_overlap.plan.estimate.step_time import estimate_step
-from nemo_overlap.plan.records.hardware import CPU, GPUS, identify
+from nemo_overlap.plan.records.hardware import CPU, GPUS, Hardware, identify
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.model import Model
+from nemo_overlap.plan.records.request import Request
+from nemo_overlap.plan.rules.expected_overlaps import expected_overlaps
 from nemo_overlap.plan.rules.layout_validity import is_valid
 from nemo_overlap.recipes import RECIPES
 from tests.support.plans import fitted_to_memory, layout_of, ranked
@@ -43,7 +45,8 @@ LLAMA = job_of("llama3_70b", 64)
 )
 def test_layouts_are_valid_fit_and_come_best_first_with_or_without_top(job, gpu):
     layouts = ranked(job, gpu, {})
-    times = [estimate_step(job, gpu, layout, usual_overlaps(job, gpu, layout)).step_s for layout in layouts]
+    overlaps = (expected_overlaps(job, Hardware(gpu), Request(), layout, fitted=True).overlaps for layout in layouts)
+    times = [estimate_step(job, gpu, *pair).step_s for pair in zip(layouts, overlaps, strict=True)]
     assert len(set(layouts)) == len(layouts) > 10
     assert times == sorted(times)
     assert all(is_valid(job, layout) and has_room(job, gpu, layout) for layout in layouts)
@@ -103,7 +106,7 @@ def test_the_embedding_and_the_loss_may_fill_out_the_stages():
 
 def test_uneven_end_stages_allow_other_pipelines():
     job = job_of("llama3_70b", 48)
-    assert ranked(job, H100, {"pp": 3}, top=1) == []
+    assert ranked(job, H100, {"pp": 3, "pipeline_split": "even"}, top=1) == []
     assert ranked(job, H100, {"pp": 3, "first_stage_layers": 26}, top=1)
 
 

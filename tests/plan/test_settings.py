@@ -33,7 +33,7 @@ def test_what_a_resumed_run_keeps():
     mathematics = """global_batch_size seq_length precision grad_reduce_in_fp32 max_steps lr seed data_path tokenizer
         token_dropping tokens min_lr warmup_steps lr_schedule weight_decay"""
     state = """tp pp vp cp ep etp fsdp embedding_as_layer loss_as_layer first_stage_layers last_stage_layers
-        pipeline_layout overlap_grad_reduce bucket_size"""
+        pipeline_split optimizer_instances moe_grouped_gemm overlap_grad_reduce bucket_size"""
     assert {setting.name for setting in MATHEMATICS} == set(mathematics.split())
     assert {setting.name for setting in STATE} == set(state.split())
     assert set(CALLBACK_KEYS) <= set(KEYS)

@@ -73,11 +73,6 @@ def test_turning_an_overlap_off_exposes_its_communication(overlap, kind):
     assert off.compute_s == on.compute_s
 
 
-def test_overlapping_the_warm_up_hides_more_sends():
-    asked = replace(LLAMA, config=ObservedConfig(overlap_p2p_comm_warmup_flush=True))
-    assert step(asked, **USUAL).exposed_s["pp"] < step(**USUAL).exposed_s["pp"]
-
-
 def test_one_gpu_communicates_nothing():
     alone = step(replace(LLAMA, num_nodes=1, gpus_per_node=1))
     assert set(alone.total_s.values()) == {0}

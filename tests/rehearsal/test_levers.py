@@ -108,13 +108,13 @@ def test_expert_overlap_with_one_expert_on_each_rank(monkeypatch):
 
 def test_an_uneven_run_resumes_as_it_was_and_then_on_even_stages(llama, tmp_path):
     def part(steps, **keys):
-        stop = adding(
-            on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == steps)
-        )
+        def stop(trainer, *_):
+            trainer.should_stop = trainer.global_step == steps
+
         recipe = llama3_70b_perf(rehearse=True, max_steps=STEPS, dir=str(tmp_path), save_every=2, **TWO_RANKS, **keys)
         with pytest.MonkeyPatch.context() as patch:
             recipe = on_node(recipe, patch)
-            stop(recipe)
+            adding(on_train_batch_end=stop)(recipe)
             return run_recipe(recipe)
 
     first = part(2, pipeline_split="Et|t|tt|L", overlap_p2p_comm_warmup_flush=True, recompute_modules="mlp")

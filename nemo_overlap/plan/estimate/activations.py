@@ -67,6 +67,8 @@ def _norm_output_bytes(job: Job, layout: Layout) -> float:
     # Beside this rank's tokens, an adapter keeps those of all TP ranks.
     gathered = 1 + layout.tp if job.adapters and layout.sequence_parallel else 1
     kept = before_attention * gathered + before_mlp * (1 if model.experts else gathered)
+    if job.precision == "nvfp4" and layout.sequence_parallel and not job.adapters:  # gathering it needs both forms
+        kept += quantised_bytes(job) * (1 if model.experts else 2)
     return hidden_state_bytes(job, layout) * kept / value
 
 

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 from nemo_overlap.plan.parsing.values import word
@@ -48,11 +47,6 @@ def layers_of_chunks(text: str) -> tuple[int, ...]:
 
 
 def split_text(layers: Sequence[int], predictions: int = 0) -> str:
-    """Writes the layout in which two or more chunks have these numbers of layers."""
-
-    def chunk(count: int) -> str:
-        return f"{LAYER}*{count}" if count > 3 else LAYER * count
-
-    runs = ((f"{chunk(count)}|", len(list(run))) for count, run in groupby(layers[1:-1]))
-    middle = "".join(f"({text})*{times}" if times > 2 else text * times for text, times in runs)
-    return f"{EMBEDDING}{chunk(layers[0])}|{middle}{chunk(layers[-1])}{PREDICTION * predictions}{LOSS}"
+    """Writes the layout whose chunks have these numbers of layers. It has no brackets, since a factory's call has."""
+    chunks = (f"{LAYER}*{count}" if count > 3 else LAYER * count for count in layers)
+    return f"{EMBEDDING}{'|'.join(chunks)}{PREDICTION * predictions}{LOSS}"

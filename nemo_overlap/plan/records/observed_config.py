@@ -67,6 +67,9 @@ class ObservedConfig(RecipeSettings):
     moe_shared_expert_intermediate_size: int | None = None
     moe_token_dispatcher_type: str | None = None
     moe_pad_expert_input_to_capacity: bool | None = None
+    moe_expert_capacity_factor: float | None = None
+    moe_router_dtype: str | None = None
+    moe_router_padding_for_fp8: bool | None = None
     moe_router_force_load_balancing: bool | None = None
     moe_aux_loss_coeff: Any = None
     recompute_method: str | None = None

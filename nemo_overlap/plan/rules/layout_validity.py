@@ -8,10 +8,8 @@ from nemo_overlap.plan.findings import Finding, error
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.rules.pipeline_split import divisors_in_words, split_errors
+from nemo_overlap.plan.rules.quantised import shape_errors
 from nemo_overlap.plan.rules.recompute import recompute_errors
-
-# What Transformer Engine needs a layer's input to divide by: its rows, and its width.
-_FP8_MULTIPLES = {"fp8": (8, 16), "fp8_current": (8, 16), "fp8_block": (8, 16), "mxfp8": (32, 32), "nvfp4": (32, 32)}
 
 
 def layout_errors(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -21,7 +19,7 @@ def layout_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     yield from _batch_errors(job, layout)
     yield from _memory_saver_errors(job, layout)
     if job.quantised and job.te_layers:
-        yield from _fp8_errors(job, layout)
+        yield from shape_errors(job, layout)
     yield from _optimizer_errors(job, layout)
 
 
@@ -116,30 +114,6 @@ def _batch_errors(job: Job, layout: Layout) -> Iterator[Finding]:
                 f"too, needs at least PP = {pp}. Make global_batch_size a multiple of {step * max(group, pp)}, "
                 "or set vp=1.",
             )
-
-
-def _fp8_errors(job: Job, layout: Layout) -> Iterator[Finding]:
-    model, (of_rows, of_width) = job.model, _FP8_MULTIPLES[job.precision]
-    shards = layout.cp * (layout.tp if layout.sequence_parallel else 1)
-    rows, remainder = divmod(job.seq_length * layout.micro_batch_size, shards)
-    if rows % of_rows and not remainder and not job.ragged_batches:
-        yield error(
-            "fp8-shape",
-            f"In {job.precision}, the tokens of a micro-batch on one rank must divide by {of_rows}, and there are "
-            f"{job.seq_length} x {layout.micro_batch_size} / {shards} = {rows}. Make seq_length a multiple of "
-            f"{2 * of_rows * shards}, or use bf16.",
-        )
-    if not model.is_standard_transformer:
-        return
-    widths = {
-        "hidden size": model.hidden,
-        "attention's width": model.heads * model.head_dim // layout.tp,
-        "MLP's width": model.ffn // (layout.etp if model.experts else layout.tp),
-    }
-    for name, width in widths.items():
-        if width % of_width:
-            message = f"In {job.precision}, the {name} on one rank must divide by {of_width}, and it is {width}"
-            yield error("fp8-shape", f"{message} at TP {layout.tp}. Use bf16, or a tp or a model where it does.")
 
 
 def _optimizer_errors(job: Job, layout: Layout) -> Iterator[Finding]:

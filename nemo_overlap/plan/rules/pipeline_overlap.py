@@ -17,6 +17,7 @@ from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
+from nemo_overlap.plan.rules.layout_validity import is_valid
 
 # NVIDIA's smallest. Megatron's own default, 0, holds every micro-batch, and all of a validation run.
 _USUAL_DEFERRAL_LIMIT = 22
@@ -140,7 +141,7 @@ def _deferral_obstacles(job: Job, hardware: Hardware, layout: Layout, decisions:
 
 def _affordable_limit(job: Job, gpu: Gpu, layout: Layout, others: Overlaps, wanted: int, asked: bool) -> _Limit:
     """Finds the largest limit up to `wanted` whose memory the job has, and is willing to spend."""
-    if layout.pp == 1 or not can_estimate(job, gpu):
+    if layout.pp == 1 or not (can_estimate(job, gpu) and is_valid(job, layout)):
         return _Limit(wanted, "")
     costs = DeferralCosts(job, gpu, layout, others)
     most = costs.largest_that_fits(wanted)

@@ -93,11 +93,18 @@ def _expert_kernels(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | N
         yield RecipeSettings.moe_grouped_gemm, True, "One call runs the GEMMs of all the experts on a rank."
     else:
         yield RecipeSettings.moe_grouped_gemm, False, "It needs Transformer Engine, and several experts on a rank."
-    if not job.te_layers:
-        fused, reason = False, "They need Transformer Engine's layers."
-    elif job.deterministic:
-        fused, reason = False, "They are not known to sum in a repeatable order."
-    else:
-        fused, reason = True, "Fewer kernels route and sort the tokens, as in Megatron-Bridge's recipes."
-    yield RecipeSettings.moe_permute_fusion, fused, reason
-    yield RecipeSettings.moe_router_fusion, fused, reason
+    lacks_te = None if job.te_layers else "It needs Transformer Engine's layers."
+    reason = "Fewer kernels route and sort the tokens, as in Megatron-Bridge's recipes."
+    yield RecipeSettings.moe_permute_fusion, not lacks_te, lacks_te or reason
+    why_not = lacks_te or _why_no_router_fusion(job)
+    yield RecipeSettings.moe_router_fusion, not why_not, why_not or reason
+
+
+def _why_no_router_fusion(job: Job) -> str | None:
+    if job.deterministic:
+        return "It is not known to sum in a repeatable order."
+    if job.precision == "fp16":
+        return "In fp16 its balancing loss could overflow under the loss scale."
+    if job.config.moe_router_dtype == "fp64" or job.config.moe_router_padding_for_fp8:
+        return "It fails with a router in fp64, and with moe_router_padding_for_fp8."
+    return None

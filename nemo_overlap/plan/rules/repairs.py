@@ -58,6 +58,12 @@ def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
             "In fp16, Megatron divides every gradient by the loss scale, and NeMo never multiplies the loss by it. The "
             "job would run and not learn. Use nemo_overlap.with_overlap(recipe), which repairs it, or use bf16.",
         )
+    if job.precision == "nvfp4":
+        yield warning(
+            "nvfp4-conflict",
+            "If validation comes before the first step, Transformer Engine keeps NVFP4 weights that no backward pass "
+            "can read. Use nemo_overlap.with_overlap(recipe), which repairs it, or set trainer.num_sanity_val_steps=0.",
+        )
     if job.config.use_precision_aware_optimizer and job.writes_checkpoints and not (job.fp8 or layout.fsdp):
         yield warning(
             "precision-aware-resume",

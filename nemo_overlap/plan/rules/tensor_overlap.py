@@ -61,8 +61,6 @@ def _default(job: Job, layout: Layout, request: Request) -> tuple[bool, str]:
         return False, f"Userbuffers are not known to sum in a repeatable order; {ask}"
     if job.model.experts:
         return False, f"Expert GEMMs cannot use it, and NVIDIA's runs leave it off; {ask}"
-    if job.precision in ("fp8_block", "nvfp4"):
-        return False, "Userbuffers do not take this precision's tensors."
     if job.adapters or not job.model.is_standard_transformer:
         return False, f"Nobody has measured it for this kind of model; {ask}"
     return True, f"TP {layout.tp} with sequence parallelism inside one NVLink domain: GEMMs hide its collectives."
