@@ -30,6 +30,8 @@ class Device:
     computes: bool = True  # False: large tensors have a shape and no values
     index: int = 0
     matmuls: int = 0  # launched so far; a collective is hidden if this rises while it is under way
+    native_calls: set[str] = field(default_factory=set)  # the names of all so far
+    operand_kinds: set[str] = field(default_factory=set)  # the classes of all that GEMMs have read
     graph: Any = None  # the CUDA graph that is being captured
     written: set[int] | None = None  # while an optimizer steps, the addresses of the tensors that it changes
     limits: list[str] = field(default_factory=list)  # kept, because a library may catch the exception

@@ -13,6 +13,7 @@ from nemo_overlap.graph.apply import apply_plan, hand_to_callback
 from nemo_overlap.graph.on_node import apply_nodes_plan
 from nemo_overlap.graph.pieces import note_of, require_configs, write_note
 from nemo_overlap.graph.read import Reading
+from nemo_overlap.graph.user_fields import note_older_overrides
 from nemo_overlap.node.boot import node_for
 from nemo_overlap.plan.findings import JobError, error, raise_errors
 from nemo_overlap.plan.records.layout import Layout
@@ -32,6 +33,7 @@ class ResolvedOnNode(run.Partial):
     @classmethod
     def __unflatten__(cls, values: Iterable[Any], metadata: Any) -> Any:
         graph = run.Partial.__unflatten__(values, metadata)
+        note_older_overrides(graph)
         node = node_for(note_of(graph).task)
         if node is None or node.task.job is None:
             return _resolve_on_node(graph)
@@ -43,7 +45,7 @@ def prepare_for_node(graph: Any, reading: Reading, plan: Plan, digest: str) -> N
     """Edits a recipe that is being submitted as the task with this digest."""
     hand_to_callback(graph, reading.request.pins.only(settings_of(OverlapSettings)))
     if reading.job.recipe:
-        write_note(graph, replace(note_of(graph), user_fields=reading.user_fields, task=digest))
+        write_note(graph, replace(note_of(graph), user_fields=reading.user_fields, task=digest, knows_levers=True))
         apply_plan(graph, plan)  # so that the saved job, and later plugins, see the job's real size
         _resolve_on_node(graph)
         return

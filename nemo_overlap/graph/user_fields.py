@@ -1,14 +1,15 @@
 """Finds the fields of one of our recipes that the user has overridden."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from nemo_overlap.graph.apply import FOLLOWING_FIELDS, WRITTEN_BY_PLAN
 from nemo_overlap.graph.build import build_recipe
-from nemo_overlap.graph.pieces import require_configs
+from nemo_overlap.graph.pieces import note_of, require_configs, write_note
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
-from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.observed_config import EXPERT_KERNELS, RecipeSettings
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
 from nemo_overlap.training.access import explicit_arguments
@@ -42,6 +43,18 @@ def find_user_fields(configs: NemoConfigs, note: RecipeNote) -> list[str]:
 
     targets = {*FOLLOWING_FIELDS, *(target for setting in _WRITTEN_SETTINGS for target in setting.targets)}
     return sorted({*(note.user_fields or ()), *map(path_of, filter(overridden, targets))})
+
+
+def note_older_overrides(graph: Any) -> None:
+    """In a recipe that was submitted before plans wrote the levers for speed, only the user can have set one."""
+    note = note_of(graph)
+    if note.user_fields is None or note.knows_levers:
+        return
+    configs = require_configs(graph)
+    levers: tuple[Setting[Any], ...] = (Layout.pipeline_split, Layout.optimizer_instances, Layout.recompute_modules)
+    targets = (target for setting in (*levers, *EXPERT_KERNELS) for target in setting.targets)
+    stated = [path_of(target) for target in targets if target.field in explicit_arguments(configs.piece(target))]
+    write_note(graph, replace(note, user_fields=sorted({*note.user_fields, *stated}), knows_levers=True))
 
 
 def overridden_settings(user_fields: list[str]) -> list[Setting[Any]]:

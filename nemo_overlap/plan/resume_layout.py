@@ -10,7 +10,7 @@ from nemo_overlap.plan.parsing.pipeline_split import EVEN, parse_chunks
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import MEMORY_SAVERS, Layout, layout_pins
-from nemo_overlap.plan.records.observed_config import RecipeSettings
+from nemo_overlap.plan.records.observed_config import EXPERT_KERNELS
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins, Why
 from nemo_overlap.plan.records.plan import Plan
@@ -20,7 +20,6 @@ from nemo_overlap.plan.resolve import resolve
 
 _AS_BEFORE = "There is a checkpoint, so the run keeps what its record says."
 _DTYPES = (Job.precision, Job.grad_reduce_in_fp32)  # Megatron names each bucket by them
-_EXPERT_KERNELS = (RecipeSettings.moe_grouped_gemm, RecipeSettings.moe_permute_fusion, RecipeSettings.moe_router_fusion)
 _NOT_RECORDED = Why("The run began before plans chose this.", "record")
 _UNBIND = (
     "Resume it once as it was, on GPUs where that layout works, until it has saved: a checkpoint of this release loads "
@@ -63,7 +62,7 @@ def _as_it_ran(job: Job, request: Request, before: Pins) -> Request:
     """Adds the run's layout and its levers, where the request does not state others."""
     older = layout_pins(pipeline_split=EVEN, optimizer_instances=1)
     if job.recipe and job.model.experts:
-        older |= Pins.named({kernel.name: False for kernel in _EXPERT_KERNELS})
+        older |= Pins.named({kernel.name: False for kernel in EXPERT_KERNELS})
     levers = before.only(SPEED)
     if request.layout.only(MEMORY_SAVERS) or levers[Layout.recompute_modules] == Layout.recompute_modules.default:
         levers = levers.without([Layout.recompute_modules])

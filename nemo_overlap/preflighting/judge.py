@@ -9,6 +9,7 @@ from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.parsing.recompute_modules import module_list
 from nemo_overlap.plan.records.estimate import with_head_room_gib
 from nemo_overlap.plan.records.hardware import GPUS
+from nemo_overlap.plan.records.observed_config import EXPERT_KERNELS
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.setting import Setting
@@ -116,19 +117,36 @@ def _overlap_findings(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[Findin
 
 
 def _lever_findings(plan: Plan, ranks: Sequence[RankTrace], stages: Sequence[RankTrace]) -> Iterator[Finding]:
-    layout, missing = plan.layout, []
-    chunks = layout.stated_chunks
+    for lever in (*_missing_from_the_layout(plan, ranks, stages), *_missing_kernels(plan, ranks)):
+        way_out = "Look for a callback, a plugin or a layer spec that overrules it."
+        yield error("lever-missing", f"The plan has {lever}, and the run did not. {way_out}")
+
+
+def _missing_from_the_layout(plan: Plan, ranks: Sequence[RankTrace], stages: Sequence[RankTrace]) -> Iterator[str]:
+    layout, chunks = plan.layout, plan.layout.stated_chunks
     if chunks and any(each.layers not in (None, sum(chunks[each.stage :: layout.pp])) for each in stages):
-        missing.append(f"pipeline_split={layout.pipeline_split}")
+        yield f"pipeline_split={layout.pipeline_split}"
     if any(trace.optimizer_instances != layout.optimizer_instances for trace in ranks):
-        missing.append(f"optimizer_instances={layout.optimizer_instances}")
+        yield f"optimizer_instances={layout.optimizer_instances}"
     asked = set(module_list(layout.recompute_modules)) & set(useful_modules(plan.job, layout))
     built = {module for stage in stages for module in stage.recomputed}
     if layout.recompute == "selective" and plan.job.is_modelled and asked - built:
-        missing.append(f"recompute_modules={layout.recompute_modules}")
-    for lever in missing:
-        way_out = "Look for a callback, a plugin or a layer spec that overrules it."
-        yield error("lever-missing", f"The plan has {lever}, and the run did not. {way_out}")
+        yield f"recompute_modules={layout.recompute_modules}"
+
+
+def _missing_kernels(plan: Plan, ranks: Sequence[RankTrace]) -> Iterator[str]:
+    """Judges only where the ranks that were stepped hold a layer that must show them."""
+    job = plan.job
+    if not (job.te_layers and job.is_modelled) or job.model.dense_layers:
+        return
+    layers = sum(trace.layers or 0 for trace in ranks)
+    in_bf16 = job.config.first_last_layers_bf16 and not any(trace.formats for trace in ranks)
+    expected = job.precision.removesuffix("_current")
+    if job.quantised and layers and not in_bf16 and not any(expected in trace.formats for trace in ranks):
+        yield f"precision={job.precision}"
+    for kernel in EXPERT_KERNELS:
+        if layers and plan.recipe_settings[kernel] and not any(kernel.name in each.expert_kernels for each in ranks):
+            yield f"{kernel.name}=True"
 
 
 def _happened(setting: Setting[bool], plan: Plan, ranks: Sequence[RankTrace]) -> bool:

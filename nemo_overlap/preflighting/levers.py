@@ -10,6 +10,7 @@ from megatron.core.pipeline_parallel import schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from nemo_overlap.emulator import collectives
+from nemo_overlap.emulator.device import DEVICE
 from nemo_overlap.preflighting.result import RankTrace
 
 # By the attribute in which a module notes that it is recomputed.
@@ -22,6 +23,15 @@ _RECOMPUTED = {
     "recompute_mlp": "mlp",
     "moe_layer_recompute": "moe",
     "shared_experts_recompute": "shared_experts",
+}
+
+
+# By how the name of Transformer Engine's class begins. Delayed and current scaling share one.
+_FORMATS = {"Float8Tensor": "fp8", "Float8Blockwise": "fp8_block", "MXFP8": "mxfp8", "NVFP4": "nvfp4"}
+_EXPERT_KERNELS = {
+    "te_general_grouped_gemm": "moe_grouped_gemm",
+    "_permute_kernel": "moe_permute_fusion",
+    "fused_topk_with_score_function_fwd": "moe_router_fusion",
 }
 
 
@@ -57,6 +67,9 @@ class Watch:
     def write_to(self, trace: RankTrace) -> None:
         trace.deferred = bool(self._seen["drains"])
         trace.paired_passes, trace.blocking_exchanges = self._seen["paired"], self._seen["blocking"]
+        kinds = DEVICE.operand_kinds
+        trace.formats = [name for start, name in _FORMATS.items() if any(kind.startswith(start) for kind in kinds)]
+        trace.expert_kernels = [name for call, name in _EXPERT_KERNELS.items() if call in DEVICE.native_calls]
         trace.optimizer_instances = _reducing_instances()
 
 

@@ -44,6 +44,8 @@ class RankTrace:
     blocking_exchanges: int = 0  # with another stage, in the second step
     optimizer_instances: int = 1  # between which it reduced gradients
     recomputed: list[str] = field(default_factory=list)  # the modules that its layers are built to run again
+    formats: list[str] = field(default_factory=list)  # the quantised ones that its GEMMs read
+    expert_kernels: list[str] = field(default_factory=list)  # that ran, by the name of their setting
     validated: bool = False
     saved: bool = False
     collectives: list[Collectives] = field(default_factory=list)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.fine_grained_callables import TransformerLayerNode
 
 from nemo_overlap.plan.findings import JobError, error
 
@@ -36,6 +38,7 @@ def with_schedule_plans(forward_step: Any, chunks: Any) -> Any:
             del model.forward
         if model.config.num_moe_experts == model.config.expert_model_parallel_size:
             _keep_experts_input(plan)
+        _free_as_the_backward_pass_goes(plan)
         return plan, loss
 
     return step
@@ -45,3 +48,22 @@ def _keep_experts_input(plan: Any) -> None:
     """A lone expert's tokens need no sorting, so its backward pass reads the very tensor that Megatron would free."""
     for index in range(plan.num_layers()):
         plan.get_layer(index).mlp.free_input = False
+
+
+def _free_as_the_backward_pass_goes(plan: Any) -> None:
+    for index in range(plan.num_layers()):
+        for node in vars(plan.get_layer(index)).values():
+            if type(node) is TransformerLayerNode:
+                node.__class__ = _FreeingNode
+
+
+class _FreeingNode(TransformerLayerNode):
+    """Megatron's node keeps its tensors and their gradients until the whole chunk is done, which doubles the peak."""
+
+    def backward(self, output_grad: Any) -> Any:
+        gradients = super().backward(output_grad)
+        for tensor in filter(torch.is_tensor, self.inputs):
+            tensor.record_stream(self.stream)  # the other stream made it, and must not reuse it while this one reads
+        self.inputs: Any = None
+        self.output: Any = None
+        return gradients

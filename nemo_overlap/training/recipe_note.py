@@ -24,6 +24,8 @@ class RecipeNote:
     own_layout: dict[str, Any] | None = None  # and the values that the recipe had
     took_run_keys: bool = False  # `with_overlap` has written keys beyond those of the layout
 
+    knows_levers: bool = False  # `user_fields` was noted by a release whose plans write the levers for speed
+
     @property
     def recipe(self) -> Recipe:
         return recipe_from_config(self.hf_config) if self.hf_config else RECIPES[self.name]
@@ -42,6 +44,7 @@ class RecipeNote:
             "searched": self.searched,
             "own_layout": self.own_layout,
             "took_run_keys": self.took_run_keys or None,
+            "knows_levers": self.knows_levers or None,
         }
         return {name: value for name, value in stored.items() if value is not None}
 
@@ -49,4 +52,5 @@ class RecipeNote:
     def from_dict(cls, stored: dict[str, Any]) -> "RecipeNote":
         name, keys, task = stored.get("name", ""), Pins.named(stored.get("keys", {})), stored.get("task", "")
         later = {entry: stored.get(entry) for entry in ("hf_config", "searched", "own_layout")}
-        return cls(name, keys, stored.get("yours"), task, **later, took_run_keys=stored.get("took_run_keys", False))
+        flags = {entry: stored.get(entry, False) for entry in ("took_run_keys", "knows_levers")}
+        return cls(name, keys, stored.get("yours"), task, **later, **flags)

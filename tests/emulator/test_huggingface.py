@@ -71,13 +71,16 @@ def convert(*words):
     return in_own_process(nemo_overlap, list(map(str, words)))
 
 
-def test_a_real_model_is_imported_trained_in_a_pipeline_and_exported(text, tmp_path):
+def test_a_real_model_is_imported_trained_on_uneven_stages_and_exported(text, tmp_path):
     command = [sys.executable, "-c", "from nemo_overlap.cli.main import main; raise SystemExit(main())"]
     subprocess.run([*command, "import", SMOL, tmp_path / "imported"], check=True)
     keys = dict(model=SMOL, emulate=True, restore_from=tmp_path / "imported", data_path=text, lr=1e-4)
     keys |= dict(seq_length=64, global_batch_size=4, max_steps=2)
 
-    run = in_own_process(trained, tmp_path, pp=2, num_gpus_per_node=4, dir=tmp_path, **keys)
+    run = in_own_process(
+        trained, tmp_path, pp=2, pipeline_split="Et*18|t*12L", num_gpus_per_node=4, dir=tmp_path, **keys
+    )
+    assert [rank["layers"] for rank in run.ranks] == [[18], [18], [12], [12]]
     before = loss_in_transformers(SMOL, tmp_path)
     print(f"First loss {run.losses[0]:.4f}, and in transformers {before:.4f}")
     assert run.losses[0] == pytest.approx(before, rel=0.01)

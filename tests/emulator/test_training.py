@@ -11,7 +11,7 @@ from nemo.collections.llm.gpt.model.base import default_layer_spec
 from nemo_overlap import JobError, recipes
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.search import layout_choice
-from nemo_overlap.recipes import gpt3_175b_perf, llama3_8b_perf, llama3_70b_perf, nemotron3_8b_perf
+from nemo_overlap.recipes import gpt3_175b_perf, llama3_8b_perf, llama3_70b_perf, mixtral_8x7b_perf, nemotron3_8b_perf
 from nemo_overlap.training import gradient_sync, optimizer_state
 from tests.support.commands import ROOT, command
 from tests.support.emulated import in_own_process
@@ -169,6 +169,27 @@ def replicated():
 @pytest.mark.parametrize("keys", [{}, {"buffer_registration": True}, {"grad_reduce_in_fp32": True}])
 def test_fsdp_trains_as_replicas_do(replicated, keys):
     assert_same_training(emulated(llama3_8b_perf, draw_weights_on_the_gpu, max_steps=2, **FSDP, **keys), replicated)
+
+
+def test_fsdp_in_two_instances_trains_as_replicas_do(replicated):
+    keys = dict(max_steps=2, num_gpus_per_node=4, fsdp=True, optimizer_instances=2)
+    assert_same_training(emulated(llama3_8b_perf, draw_weights_on_the_gpu, **keys), replicated)
+
+
+def without_grouped_gemm(recipe):
+    recipe.model.config.moe_grouped_gemm = False
+
+
+def test_experts_overlap_in_bf16_and_resume_on_other_kernels(tmp_path):
+    keys = dict(num_gpus_per_node=2, pp=1, lr=1e-3, lr_schedule="constant", warmup_steps=0)
+    plain, overlapped = (emulated(mixtral_8x7b_perf, max_steps=3, ep_overlap=on, **keys) for on in (False, True))
+    assert (overlapped.losses, overlapped.norms) == (plain.losses, plain.norms)
+    assert overlapped.issued["forward passes in expert overlap's schedule"]
+
+    keys |= dict(dir=tmp_path, save_every=1)
+    emulated(mixtral_8x7b_perf, without_grouped_gemm, max_steps=1, **keys)
+    resumed = emulated(mixtral_8x7b_perf, max_steps=3, **keys | dict(ep=1))
+    assert resumed.losses == pytest.approx(plain.losses[1:], rel=4e-3)
 
 
 def without_our_averaging(recipe):

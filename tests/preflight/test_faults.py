@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_overlap.recipes import gpt3_5b_perf, llama3_8b_perf, nemotron3_8b_perf
+from nemo_overlap.recipes import gpt3_5b_perf, llama3_8b_perf, mixtral_8x7b_perf, nemotron3_8b_perf
 from tests.support import sabotage
 from tests.support.plans import codes, message
 
@@ -81,3 +81,13 @@ def test_a_limit_of_the_emulator_is_neither_a_fault_nor_a_pass(preflight, callba
     result = preflight(llama3_8b_perf(gpu="h100"), (callback,))
     assert (result.ok, result.verdict, codes(result, "error")) == (False, "undecided", set())
     assert said in message(result, "emulator-limit")
+
+
+def test_levers_that_are_not_pulled(preflight):
+    recipe = mixtral_8x7b_perf(gpu="b200", ep_overlap=True, recompute_modules="layernorm")
+    recipe.model.config.num_layers = 2
+    fault = overwrite("config", moe_router_fusion=False, recompute_modules=["core_attn"])
+    result = preflight(recipe, fault, (sabotage.NoSchedulePlans,))
+    assert codes(result, "error") == {"lever-missing", "overlap-missing"}
+    said = " ".join(finding.message for finding in result.findings if finding.level == "error")
+    assert all(lever in said for lever in ("ep_overlap=True", "recompute_modules=layernorm", "moe_router_fusion=True"))

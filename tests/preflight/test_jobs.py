@@ -31,6 +31,27 @@ JOBS = {
     "hybrid CP, offload": ("llama31_8b", "h100", dict(cp=4, cp_algorithm="hybrid", offload_layers=8)),
     "our own attention": ("llama3_8b", "h100", dict(cp=4, cp_algorithm="double_ring")),
 }
+# Each job, and what its first and its last rank must show.
+LEVERS = {
+    "balanced stages, overlap in the flush": (
+        ("nemotron3_22b", "h100", dict(precision="fp8_current", overlap_p2p_comm_warmup_flush=True)),
+        lambda first, last: first.layers > last.layers and last.blocking_exchanges == 1 and last.formats == ["fp8"],
+    ),
+    "expert overlap with one expert on a rank": (
+        ("mixtral_8x7b", "b200", dict(ep_overlap=True, precision="fp8")),
+        lambda rank: rank.paired_passes and rank.expert_kernels == ["moe_permute_fusion", "moe_router_fusion"],
+    ),
+    "grouped experts, selective recompute, block scaling": (
+        ("mixtral_8x7b", "b300", dict(ep=4, pp=1, recompute_modules="layernorm+moe_act", precision="fp8_block")),
+        lambda rank: (
+            (rank.recomputed, len(rank.expert_kernels), rank.formats) == (["layernorm", "moe_act"], 3, ["fp8_block"])
+        ),
+    ),
+    "NVFP4, optimizer instances": (
+        ("llama3_8b", "gb200", dict(precision="nvfp4", tp=2, optimizer_instances=2)),
+        lambda rank: (rank.formats, rank.optimizer_instances) == (["nvfp4"], 2),
+    ),
+}
 FSDP_JOBS = {
     "bf16, recompute": ("llama3_70b", "gb200", {}),
     "FP8, registered buffers": ("llama3_8b", "h100", dict(precision="fp8")),
@@ -53,6 +74,14 @@ def test_a_real_run_trains_validates_and_saves(preflight, name, gpu, keys):
     result = preflight(getattr(recipes, f"{name}_perf")(gpu=gpu, **REAL_DATA, **keys))
     assert_passes(result)
     assert all(rank.validated and rank.saved for rank in result.ranks)
+
+
+@pytest.mark.parametrize(("job", "shows"), LEVERS.values(), ids=LEVERS)
+def test_each_lever_is_seen_at_work(preflight, job, shows):
+    name, gpu, keys = job
+    result = preflight(getattr(recipes, f"{name}_perf")(gpu=gpu, **REAL_DATA, **keys))
+    assert_passes(result)
+    assert shows(*result.ranks) and "plan-changed" not in codes(result)
 
 
 @pytest.mark.parametrize(("name", "gpu", "keys"), FSDP_JOBS.values(), ids=FSDP_JOBS)

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import Callback
 from megatron.core.transformer import transformer_block
 
+from nemo_overlap.training import expert_overlap
 from nemo_overlap.training.access import get
 from nemo_overlap.training.configs import live_configs
 
@@ -27,6 +28,11 @@ class Overwrite(Callback):
 class GatherWholeModel(Callback):
     def on_train_end(self, trainer, model):
         trainer.strategy.megatron_parallel.force_param_sync()
+
+
+class NoSchedulePlans(Callback):
+    def setup(self, trainer, model, stage):
+        expert_overlap.switch = lambda chunks, on: None
 
 
 class LoseLayers(Callback):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nemo_overlap.emulator import weight_gradient
-from nemo_overlap.emulator.device import beyond_the_emulator
+from nemo_overlap.emulator.device import DEVICE, beyond_the_emulator
 from nemo_overlap.emulator.native import (
     attention,
     cross_entropy,
@@ -38,6 +38,7 @@ STAND_INS |= {  # what NVIDIA's image answers
 def call_native(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name not in STAND_INS:
         beyond_the_emulator(f"Transformer Engine's native function {name}")
+    DEVICE.native_calls.add(name)
     try:
         # What a stand-in makes on its way is not the GPU's memory, and is no part of any autograd graph.
         with torch.no_grad(), torch._C._DisableTorchDispatch():

@@ -115,6 +115,7 @@ def te_general_grouped_gemm(
 
 
 def _product_shape(a: Any, transpose_a: bool, b: Any, transpose_b: bool) -> tuple[int, ...]:
+    DEVICE.operand_kinds.add(type(a).__name__)
     require(is_quantized(a) == is_quantized(b), "A GEMM has one operand in FP8 or FP4, and one that is not.")
     require(format_of(a) == format_of(b), "A GEMM's operands are of two types.")
     tiled = [getattr(operand, "_is_2D_scaled", False) for operand in (a, b)]

@@ -158,12 +158,20 @@ def _passing_bytes(job: Job, layout: Layout) -> float:
     return passing
 
 
+def _lone_experts_input_bytes(job: Job, layout: Layout) -> float:
+    """Sizes the tokens that expert overlap keeps for a rank's only expert, where that saves a quantised copy too."""
+    if not (job.quantised and job.model.experts == layout.ep):
+        return 0
+    return job.model.experts_per_token * hidden_state_bytes(job, layout)
+
+
 class LayerBytes(NamedTuple):
     """What one micro-batch takes in one layer, on any stage."""
 
     hidden_state: float
     kept: float
     kept_if_dense: float  # in a model with experts
+    kept_by_ep_overlap: float  # as well
     left_by_offload: float
     mlp_gradients: float
     passing: float
@@ -174,6 +182,7 @@ class LayerBytes(NamedTuple):
             hidden_state_bytes(job, layout),
             layer_bytes(job, layout, context),
             layer_bytes(job.all_dense, layout, context) if job.model.dense_layers else 0,
+            _lone_experts_input_bytes(job, layout),
             _left_by_offload_bytes(job, layout) if layout.offload_layers else 0,
             mlp_gradient_bytes(job, layout),
             _passing_bytes(job, layout),
@@ -182,7 +191,7 @@ class LayerBytes(NamedTuple):
 
 def stage_bytes(job: Job, layout: Layout, stage: Stage, sizes: LayerBytes, ep_overlap: bool, logits: float) -> float:
     """Returns the bytes of activations at the stage's peak. `logits` are counted apart, and gone while a layer runs."""
-    hidden_state, layer = sizes.hidden_state, sizes.kept
+    hidden_state, layer = sizes.hidden_state, sizes.kept + ep_overlap * sizes.kept_by_ep_overlap
     if stage.dense_layers:
         layer += (sizes.kept_if_dense - layer) * stage.dense_layers / stage.layers
     recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)

@@ -30,6 +30,9 @@ class RecipeSettings:
     log_every_n_steps: Setting[int | None] = setting(None, to=("trainer",))
 
 
+EXPERT_KERNELS = (RecipeSettings.moe_grouped_gemm, RecipeSettings.moe_permute_fusion, RecipeSettings.moe_router_fusion)
+
+
 @declares_settings
 @dataclass(frozen=True)
 class ObservedConfig(RecipeSettings):

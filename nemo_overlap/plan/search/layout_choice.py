@@ -252,6 +252,8 @@ def _extras_to_drop(job: Job, request: Request, variant: Variant) -> dict[Settin
         }
     if request.pins[OverlapSettings.ep_overlap] and variant.layout[Layout.cuda_graphs] and job.model.experts:
         dropped[Layout.cuda_graphs] = "NVIDIA's run has them, but the schedule of ep_overlap would bypass them."
+    if Layout.optimizer_instances in variant.layout and job.gpus != variant.gpus:
+        dropped[Layout.optimizer_instances] = "NVIDIA's run has one in each rack, and this job has other racks."
     if request.layout[Layout.recompute_modules] != NO_MODULES:
         reason = "NVIDIA's run has it, but you asked for selective recompute."
         dropped |= {extra: reason for extra in _EXTRAS if variant.layout[extra]}
