@@ -14,7 +14,7 @@ from typing import NamedTuple
 from benchmarks import shaped_link
 
 RANKS = 2
-SWEPT_SIZES = [2**power for power in range(15, 20)]
+SWEPT_SIZES = [2**power for power in range(14, 19)]
 NO_OVERLAP = dict(overlap_grad_reduce=False, overlap_param_gather=False, overlap_p2p_comm=False)
 
 
@@ -25,7 +25,7 @@ class Scenario(NamedTuple):
     ours: dict  # the keys that only we have
     link_gbps: float | None  # for each rank
     compute_s: float | None  # a rank's mean in a step, if it is replaced by sleeps
-    steps: int = 4  # measured in each run
+    steps: int = 2  # measured in each run
 
     @property
     def has_buckets(self):
@@ -41,30 +41,33 @@ def _layout(samples, pp, micro_batches, **others):
     return dict(num_gpus_per_node=RANKS, pp=pp, seq_length=64, **batch, **others)
 
 
-def _data_parallel(model, mbps, samples, compute_s):
-    steps = 4 if compute_s else 9
-    return Scenario("llama3_8b_perf", model, _layout(samples, 1, 1), {}, mbps / 1000, compute_s, steps)
-
-
-def _pipeline(samples, compute_s):
-    """The output layer has the weights of four layers."""
-    model, ours = _shape(8, 64, vocab_size=3072), dict(pipeline_split="auto")
-    return Scenario("llama3_8b_perf", model, _layout(samples, 2, 8), ours, None, compute_s)
+def _data_parallel(model, mbps, samples, compute_s=None):
+    return Scenario("llama3_8b_perf", model, _layout(samples, 1, 1), {}, mbps / 1000, compute_s, steps=3)
 
 
 SMALL, LARGE = _shape(4, 128), _shape(8, 192)
 # The sleeps and the batches aim at communication that takes 30% to 50% of a step without overlap.
 SCENARIOS = {
-    "pipeline": _pipeline(1, 1.2),
-    "experts": Scenario(
-        "mixtral_8x7b_perf", {}, _layout(2, 1, 8, ep=2, token_dropping=True), dict(ep_overlap=True), 0.03, 2.0, 2
+    "pipeline": Scenario(
+        "llama3_8b_perf",
+        _shape(8, 64, vocab_size=3072),  # the output layer has the weights of four layers
+        _layout(1, 2, 8),
+        ours=dict(pipeline_split="auto"),
+        link_gbps=None,
+        compute_s=4,
     ),
-    "dp-small-500": _data_parallel(SMALL, 500, 1, 0.15),
-    "dp-large-500": _data_parallel(LARGE, 500, 1, 0.6),
-    "dp-large-1000": _data_parallel(LARGE, 1000, 1, 0.35),
-    "pipeline-real": _pipeline(8, None),
-    "dp-small-500-real": _data_parallel(SMALL, 500, 8, None),
-    "dp-large-500-real": _data_parallel(LARGE, 500, 16, None),
+    "experts": Scenario(
+        "mixtral_8x7b_perf",
+        dict(num_layers=3),
+        _layout(2, 1, 6, ep=2, token_dropping=True),
+        ours=dict(ep_overlap=True, bucket_size=2**27),  # NeMo's bucket, so that only the one lever differs
+        link_gbps=0.008,
+        compute_s=4,
+    ),
+    "dp-small": _data_parallel(SMALL, 50, 1, compute_s=1.3),
+    "dp-large": _data_parallel(LARGE, 100, 1, compute_s=2.8),
+    "dp-small-500": _data_parallel(SMALL, 500, 8),
+    "dp-large-500": _data_parallel(LARGE, 500, 16),
 }
 
 

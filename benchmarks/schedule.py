@@ -9,9 +9,9 @@ from nemo_overlap.plan.estimate.replay import Pipeline, pipeline_s
 from nemo_overlap.plan.parsing.pipeline_split import layers_of_chunks
 
 BOUND = 0.06
-RANKS, LAYERS, OUTPUT, MICRO_BATCHES, LAYER_S = 4, 16, 4, 8, 0.09
+RANKS, LAYERS, OUTPUT, MICRO_BATCHES, LAYER_S = 4, 16, 4, 8, 0.2
 MODEL = dict(ffn_hidden_size=192, vocab_size=768 * OUTPUT)  # a layer then has as many weights as 768 tokens
-SPLITS = ("E(t|)*15tL", "E(tt|)*3t|(t|t|t||)*2t|t|t|L", "E(ttt|)*3t|(tt|)*3L", "E(tt|)*3t|(ttt|)*3L", "E(t*5|)*3tL")
+SPLITS = ("E(t|)*15tL", "E(tt|)*3t|(t|t|t||)*2t|t|t|L", "E(ttt|)*3t|(tt|)*3L", "E(t*5|)*3tL")
 
 
 def predictions(split):

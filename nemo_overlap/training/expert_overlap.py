@@ -60,8 +60,8 @@ def _free_as_the_backward_pass_goes(plan: Any) -> None:
 class _FreeingNode(TransformerLayerNode):
     """Megatron's node keeps its tensors and their gradients until the whole chunk is done, which doubles the peak."""
 
-    def backward(self, output_grad: Any) -> Any:
-        gradients = super().backward(output_grad)
+    def _backward(self, *output_grad: Any) -> Any:
+        gradients = super()._backward(*output_grad)
         for tensor in filter(torch.is_tensor, self.inputs):
             tensor.record_stream(self.stream)  # the other stream made it, and must not reuse it while this one reads
         self.inputs: Any = None

@@ -14,7 +14,7 @@ LARGEST = 2**29  # a GiB in bf16, at which measured collectives have reached the
 
 
 def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
-    """Chooses the smallest power of two of elements that is bandwidth-bound, unless that leaves too few buckets."""
+    """Chooses the smallest power of two of elements that is bandwidth-bound and gives enough buckets of like size."""
     ring = group(job, gpu, max(2, layout.replicas // layout.optimizer_instances), layout.tp)
     if gpu is CPU:  # gloo goes through the network, also within a node
         rate = (job.link_gbps or gpu.link_gbps) * 1e9 / 8 * NETWORK_EFFICIENCY
@@ -26,4 +26,14 @@ def choose_bucket_size(job: Job, gpu: Gpu, layout: Layout) -> int:
     first = stage_at(job, layout, 0)
     bucketed = (first.dense + first.experts) / layout.vp + first.embeddings
     largest = 1 << max(0, int(bucketed / FEWEST_BUCKETS).bit_length() - 1)
-    return min(bandwidth_bound, largest, LARGEST)
+    return min(max(bandwidth_bound, _as_large_as_a_weight(job, layout)), largest, LARGEST)
+
+
+def _as_large_as_a_weight(job: Job, layout: Layout) -> int:
+    """Keeps the buckets alike, though none ends inside a weight.
+
+    Megatron gathers only one bucket ahead, so a large one is not hidden by the compute of a small one before it.
+    """
+    model, ranks = job.model, layout.etp if job.model.experts else layout.tp
+    weight = model.hidden * model.ffn * (1 + model.gated_mlp) // ranks
+    return 1 << max(0, weight.bit_length() - 1)
