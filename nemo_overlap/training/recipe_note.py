@@ -51,6 +51,6 @@ class RecipeNote:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RecipeNote":
         name, keys, task = stored.get("name", ""), Pins.named(stored.get("keys", {})), stored.get("task", "")
-        later = {entry: stored.get(entry) for entry in ("hf_config", "searched", "own_layout")}
-        flags = {entry: stored.get(entry, False) for entry in ("took_run_keys", "knows_levers")}
-        return cls(name, keys, stored.get("yours"), task, **later, **flags)
+        later: dict[str, Any] = {entry: stored.get(entry) for entry in ("hf_config", "searched", "own_layout")}
+        later |= {entry: stored.get(entry, False) for entry in ("took_run_keys", "knows_levers")}
+        return cls(name, keys, stored.get("yours"), task, **later)
