@@ -16,7 +16,11 @@ def test_every_recipe_is_exported():
 @pytest.mark.parametrize("row", published("recommended_layouts.csv"), ids=lambda r: "-".join(list(r.values())[:4]))
 def test_nvidias_layouts_are_reproduced(row):
     # NVIDIA's Mixtral runs drop tokens, without which their CUDA graphs cannot work.
-    plan = plan_of(**keys_of(row), token_dropping=row["model"].startswith("mixtral") or None)
+    keys = keys_of(row) | dict(token_dropping=row["model"].startswith("mixtral") or None)
+    plan = plan_of(**keys)
+    if (row["model"], row["gpu"]) == ("nemotron3_22b", "h100"):  # the only ones that balanced stages make 10% faster
+        balanced, plan = plan, plan_of(**keys, pipeline_split="even")
+        assert plan.predicted.step.step_s / balanced.predicted.step.step_s >= 1.1
     columns = {key: key for key in ("tp", "pp", "cp", "vp", "ep", "fsdp", "cuda_graphs", "recompute_layers")} | {
         "micro_batch_size": "mbs",
         "offload_layers": "activation_offload_layers",
@@ -84,4 +88,4 @@ def test_a_published_run_that_cannot_fit_as_stated_gets_the_least_that_helps():
 
 
 def test_a_pinned_vp_is_told_the_node_counts_that_its_pp_needs():
-    assert "Node counts that work: 5, 10." in message(plan_of(vp=16), "no-layout")
+    assert "Node counts that work: 5, 10." in message(plan_of(vp=16, pipeline_split="even"), "no-layout")

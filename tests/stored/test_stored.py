@@ -25,6 +25,15 @@ def load(name):
     return ZlibJSONSerializer().deserialize((FORMAT_1 / name).read_text())
 
 
+def load_on_a_b200(name, monkeypatch):
+    folder = FORMAT_1.with_name(name)
+    probed = Probe.from_dict(read_mapping(FORMAT_1 / "probe.json", "a probe"))
+    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: probed)
+    monkeypatch.setenv(JOB_VARIABLE, (folder / "job").read_text())
+    monkeypatch.setenv(NODE_VARIABLE, "")
+    return ZlibJSONSerializer().deserialize((folder / "recipe").read_text())
+
+
 def test_a_saved_job_opens_and_still_resolves_on_a_node(monkeypatch):
     assert check(load("recipe"), gpu="h100").layout.pp == 4
     executor = load("executor")
@@ -88,12 +97,7 @@ def test_a_saved_emulated_rehearsal_opens_and_finds_its_task_by_the_stored_diges
 
 
 def test_a_job_of_format_2_keeps_its_pins_and_their_origins(monkeypatch):
-    folder = FORMAT_1.with_name("format_2")
-    probed = Probe.from_dict(read_mapping(FORMAT_1 / "probe.json", "a probe"))
-    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: probed)
-    monkeypatch.setenv(JOB_VARIABLE, (folder / "job").read_text())
-    monkeypatch.setenv(NODE_VARIABLE, "")
-    recipe = ZlibJSONSerializer().deserialize((folder / "recipe").read_text())
+    recipe = load_on_a_b200("format_2", monkeypatch)
     plan = Node.of_this_process().booted_plan()
     assert (type(recipe), plan.gpu, plan.ok) == (run.Partial, "b200", True)
     assert (recipe.trainer.strategy.num_layers_in_last_pipeline_stage, plan.layout.last_stage_layers) == (17, 17)
@@ -103,15 +107,28 @@ def test_a_job_of_format_2_keeps_its_pins_and_their_origins(monkeypatch):
 
 
 def test_a_saved_job_keeps_its_schedule_and_what_it_keeps(monkeypatch):
-    folder = FORMAT_1.with_name("format_2_with_schedule")
-    probed = Probe.from_dict(read_mapping(FORMAT_1 / "probe.json", "a probe"))
-    monkeypatch.setattr("nemo_overlap.node.boot.probe", lambda: probed)
-    monkeypatch.setenv(JOB_VARIABLE, (folder / "job").read_text())
-    monkeypatch.setenv(NODE_VARIABLE, "")
-    recipe = ZlibJSONSerializer().deserialize((folder / "recipe").read_text())
+    recipe = load_on_a_b200("format_2_with_schedule", monkeypatch)
     assert (recipe.trainer.max_steps, recipe.optim.config.lr) == (190_735, 3e-5)
     assert type(fdl.build(recipe.optim.lr_scheduler)).__name__ == "WarmupStableDecay"
     assert (recipe.log.ckpt.keep_last, recipe.log.ckpt.keep_every, recipe.log.wandb.project) == (2, 1000, "overlap")
+
+
+def test_a_job_of_format_2_keeps_the_overrides_that_are_now_keys(monkeypatch):
+    recipe = load_on_a_b200("format_2_with_overrides", monkeypatch)
+    layout, config = Node.of_this_process().booted_plan().layout, recipe.model.config
+    assert (layout.stated_chunks, layout.recompute_modules) == ((8, 9, 8, 7), "moe_act+layernorm")
+    assert recipe.trainer.strategy.pipeline_model_parallel_layout == "Et*8|t*9|t*8|t*7L"
+    assert set(config.recompute_modules) == {"layernorm", "moe_act"}
+    assert (config.moe_grouped_gemm, config.moe_router_fusion) == (True, False)  # each against our default
+
+
+def test_a_job_of_format_3_keeps_its_levers(monkeypatch):
+    recipe = load_on_a_b200("format_3", monkeypatch)
+    plan = Node.of_this_process().booted_plan()
+    assert (plan.ok, plan.job.precision, plan.layout.stated_chunks) == (True, "fp8_current", (8, 9, 8, 7))
+    assert (plan.settings["ep_overlap"], plan.settings["overlap_p2p_comm_warmup_flush"]) == (True, True)
+    assert recipe.trainer.strategy.num_distributed_optimizer_instances == 2
+    assert recipe.model.config.recompute_modules == ["layernorm"]
 
 
 def test_a_run_record_of_format_2_opens_with_its_history():
