@@ -55,6 +55,15 @@ def _model_config_errors(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
             f"NeMo overwrites model.config.{split.field} with None. Set it in trainer.strategy, or as pipeline_split."
         )
         yield error("pipeline-layout", message)
+    flush = OverlapSettings.overlap_p2p_comm_warmup_flush.name
+    if get(configs.config, flush) and (
+        get(configs.config, "batch_p2p_comm") or not get(configs.config, "overlap_p2p_comm")
+    ):
+        message = (
+            f"Megatron checks model.config.{flush}=True before any callback has turned the overlap on. Give it as a "
+            "key instead, or also set model.config.overlap_p2p_comm=True and model.config.batch_p2p_comm=False."
+        )
+        yield error("warmup-flush-needs-p2p-overlap", message)
 
 
 def _vocabulary_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:
@@ -100,6 +109,10 @@ def _strategy_findings(configs: NemoConfigs) -> Iterator[Finding]:
             report = warning if name == "expert_tensor_model_parallel_size" else error  # as its Llama 4 recipes do
             message = f"trainer.strategy.{name} is not a setting, and would be ignored. {suggest(name, known)}"
             yield report("unknown-key", message)
+    [instances] = Layout.optimizer_instances.targets
+    if (stated := get(configs.ddp, instances.field, 1)) not in (1, configs.read(instances)):
+        message = f"NeMo overwrites trainer.strategy.ddp.{instances.field}={stated} with the strategy's own value."
+        yield warning("unknown-key", f"{message} Set trainer.strategy.{instances.field} instead.")
 
 
 def _callback_findings(graph: Any, configs: NemoConfigs) -> Iterator[Finding]:

@@ -10,13 +10,14 @@ from nemo_overlap.plan.parsing.pipeline_split import EVEN, parse_chunks
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import MEMORY_SAVERS, Layout, layout_pins
-from nemo_overlap.plan.records.observed_config import EXPERT_KERNELS
+from nemo_overlap.plan.records.observed_config import EXPERT_KERNELS, RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins, Why
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.resolve import resolve
+from nemo_overlap.plan.rules.recipe_settings import why_no_router_fusion
 
 _AS_BEFORE = "There is a checkpoint, so the run keeps what its record says."
 _DTYPES = (Job.precision, Job.grad_reduce_in_fp32)  # Megatron names each bucket by them
@@ -61,14 +62,17 @@ def _best_plan(job: Job, hardware: Hardware, request: Request, before: Pins) -> 
 def _as_it_ran(job: Job, request: Request, before: Pins) -> Request:
     """Adds the run's layout and its levers, where the request does not state others."""
     older = layout_pins(pipeline_split=EVEN, optimizer_instances=1)
+    older = older.pin(OverlapSettings.ep_overlap, False).pin(OverlapSettings.overlap_p2p_comm_warmup_flush, False)
     if job.recipe and job.model.experts:
         older |= Pins.named({kernel.name: False for kernel in EXPERT_KERNELS})
-    levers = before.only(SPEED)
+    levers = older.because(_NOT_RECORDED) | before.only(SPEED)
+    if why_no_router_fusion(job):
+        levers = levers.without([RecipeSettings.moe_router_fusion])
     if request.layout.only(MEMORY_SAVERS) or levers[Layout.recompute_modules] == Layout.recompute_modules.default:
         levers = levers.without([Layout.recompute_modules])
     if request.pins.only([OverlapSettings.overlap_p2p_comm, OverlapSettings.batch_p2p_comm]):
         levers = levers.without([OverlapSettings.overlap_p2p_comm_warmup_flush])
-    return request.with_fallbacks(older.because(_NOT_RECORDED) | levers | before.only(STATE))
+    return request.with_fallbacks(levers | before.only(STATE))
 
 
 def _step_s(plan: Plan) -> float:

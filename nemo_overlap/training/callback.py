@@ -258,7 +258,8 @@ def _repair_gradient_sync(plan: Plan, chunks: Any) -> None:
     overlap = plan.overlap
     if overlap.overlap_grad_reduce and overlap.defer_embedding_wgrad_compute:
         gradient_sync.hold_deferred_bucket(chunks[-1])
-    if overlap.overlap_grad_reduce and overlap.align_param_gather:
+    # Expert overlap's schedule starts no aligned reduction while chunk 0 runs, which is when chunk 1's is due.
+    if overlap.overlap_grad_reduce and overlap.align_param_gather and not overlap.ep_overlap:
         gradient_sync.align_gradient_reduction(chunks)
     if plan.layout.fsdp:
         gradient_sync.average_fsdp_gradients(chunks[0])

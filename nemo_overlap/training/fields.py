@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
+from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.keys import user_pins
-from nemo_overlap.plan.parsing.pipeline_split import EVEN
+from nemo_overlap.plan.parsing.pipeline_split import AUTO, EVEN
 from nemo_overlap.plan.parsing.recompute_modules import NO_MODULES, module_list
 from nemo_overlap.plan.parsing.userbuffer_table import reduce_scatter_dgrads
 from nemo_overlap.plan.records.job import Job
@@ -19,7 +20,7 @@ from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
 from nemo_overlap.training.access import build_if_config, class_of, explicit_arguments, get, has
-from nemo_overlap.training.configs import NemoConfigs
+from nemo_overlap.training.configs import NemoConfigs, path_of
 from nemo_overlap.training.observe import as_json, read_micro_batch_size
 
 RS_DGRAD = "tp_comm_overlap_rs_dgrad"  # of the model's config; it follows from the userbuffer table
@@ -60,13 +61,24 @@ def _read_parsed(setting: Setting[str], value: Any) -> str:
     return user_pins({setting.name: value})[setting]
 
 
+def _only_for_the_key(setting: Setting[str], value: str, form: str) -> JobError:
+    message = f"{path_of(*setting.targets)}={value!r:.200} goes to Megatron as it is, which needs {form}."
+    return JobError(error("bad-value", f"{message} Write it so, or give it as the key {setting.name}."))
+
+
 def _read_split(configs: NemoConfigs) -> str:
     split = configs.read(*Layout.pipeline_split.targets)
-    return _read_parsed(Layout.pipeline_split, get(split, "input_data", split))  # Megatron's class has its source
+    split = get(split, "input_data", split)  # Megatron's class has its source
+    parsed = _read_parsed(Layout.pipeline_split, split)
+    if isinstance(split, str) and (parsed in (AUTO, EVEN) or parsed != split.replace(",", "")):
+        raise _only_for_the_key(Layout.pipeline_split, split, "a layout without spaces or quotes, such as Et|t|tt|L")
+    return parsed
 
 
 def _read_recompute_modules(configs: NemoConfigs) -> str:
     default, modules = ["core_attn"], configs.read(*Layout.recompute_modules.targets)
+    if isinstance(modules, str):
+        raise _only_for_the_key(Layout.recompute_modules, modules, "a list, such as ['mlp']")
     if get(configs.config, "recompute_granularity") == "selective":
         return _read_parsed(Layout.recompute_modules, default if modules is None else modules)
     return NO_MODULES if modules == default else _read_parsed(Layout.recompute_modules, modules)

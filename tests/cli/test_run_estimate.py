@@ -82,7 +82,7 @@ def test_the_smaller_node_counts_are_just_those_that_get_even_stages_with_room(e
 
 
 def test_a_run_on_the_fewest_nodes_says_so(explain):
-    assert "no smaller count has a layout that fits" in explain(gpu="a100-40gb", num_nodes=4, **DATA)
+    assert "no smaller count has even stages that fit" in explain(gpu="a100-40gb", num_nodes=4, **DATA)
 
 
 def test_a_compute_node_does_not_look_for_node_counts():

@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.parallel_state import RankGenerator
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 from nemo_overlap import JobError
 from nemo_overlap.plan.keys import KEYS
+from nemo_overlap.plan.parsing.recompute_modules import module_list
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.plan.search.layout_keys import layout_keys
 from nemo_overlap.recipes import RECIPES
+from tests.support.live import layers_built
 from tests.support.plans import plan_of
 from tests.support.properties import seeded
 
@@ -31,7 +32,7 @@ jobs = st.fixed_dictionaries(
 def megatrons_config(plan):
     model, layout = plan.job.model, plan.layout
     settings = ("tp_comm_overlap", "tp_comm_bootstrap_backend", "overlap_p2p_comm", "batch_p2p_comm")
-    settings += ("defer_embedding_wgrad_compute", "wgrad_deferral_limit")
+    settings += ("overlap_p2p_comm_warmup_flush", "defer_embedding_wgrad_compute", "wgrad_deferral_limit")
     return TransformerConfig(
         **{name: plan.settings[name] for name in settings},
         tensor_model_parallel_size=layout.tp,
@@ -43,6 +44,7 @@ def megatrons_config(plan):
         sequence_parallel=layout.sequence_parallel,
         account_for_embedding_in_pipeline_split=layout.embedding_as_layer,
         account_for_loss_in_pipeline_split=layout.loss_as_layer,
+        pipeline_model_parallel_layout=layout.pipeline_split if layout.stated_chunks else None,
         num_layers=model.layers,
         hidden_size=model.hidden,
         num_attention_heads=model.heads,
@@ -52,6 +54,8 @@ def megatrons_config(plan):
         pipeline_dtype=torch.bfloat16,
         gradient_accumulation_fusion=True,
         recompute_granularity=None if layout.recompute == "none" else layout.recompute,
+        recompute_modules=module_list(layout.recompute_modules) or None,
+        moe_grouped_gemm=model.experts > layout.ep,
         recompute_method="block" if layout.recompute_layers else None,
         recompute_num_layers=layout.recompute_layers or None,
         cpu_offloading=layout.offload_layers > 0,
@@ -71,8 +75,7 @@ def test_what_we_accept_megatron_accepts_and_resolving_again_changes_nothing():
             return
         accepted.append(keys)
         layout, config = plan.layout, megatrons_config(plan)
-        stages = [(chunk if layout.vp > 1 else None, rank) for chunk in range(layout.vp) for rank in range(layout.pp)]
-        assert sum(get_num_layers_to_build(config, *stage) for stage in stages) == config.num_layers
+        assert layers_built(config, layout) == config.num_layers
         dense = RankGenerator(layout.tp, 1, layout.dp, layout.pp, layout.cp, "tp-cp-ep-dp-pp")
         replicas = layout.gpus // (layout.etp * layout.ep * layout.pp)
         experts = RankGenerator(layout.etp, layout.ep, replicas, layout.pp, 1, "tp-cp-ep-dp-pp")

@@ -7,7 +7,6 @@ import fiddle as fdl
 import nemo_run as run
 import pytest
 import yaml
-from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from nemo.collections import llm
 from nemo.lightning import io
 from nemo_run.cli.cli_parser import parse_cli_args
@@ -22,7 +21,7 @@ from nemo_overlap.training import fields
 from nemo_overlap.training.configs import live_configs
 from nemo_overlap.training.observe import read_job
 from tests.support import te
-from tests.support.live import be_on, connected, landing_on
+from tests.support.live import be_on, connected, landing_on, layers_built
 from tests.support.plans import codes, plan_of
 
 
@@ -42,7 +41,9 @@ def test_a_recipe_is_a_plain_partial_of_nemos_own_model(name):
     nemos = read_job(configs_of(recipe), 1, 1, adapters=False).model
     assert replace(nemos, ends_count_as_layers=ours.model.ends_count_as_layers) == ours.model
     assert recipe.model.config.attention_dropout == recipe.model.config.hidden_dropout == ours.dropout
-    assert check(recipe, gpu="h100").to_dict() == plan_of(name.removesuffix("_perf")).to_dict()
+    plan = check(recipe, gpu="h100")
+    as_on_a_node = replace(plan, findings=tuple(each for each in plan.findings if each.code != "smaller-gain"))
+    assert as_on_a_node.to_dict() == plan_of(name.removesuffix("_perf")).to_dict()
 
 
 @pytest.mark.parametrize(
@@ -65,8 +66,7 @@ def test_every_variant_meets_its_preconditions(name, monkeypatch):
 
         live = live_configs(trainer, model)
         assert fields.read_layout(live).by_name | {"gpus": gpus} == vars(layout), keys
-        stages = [(chunk if layout.vp > 1 else None, rank) for chunk in range(layout.vp) for rank in range(layout.pp)]
-        assert sum(get_num_layers_to_build(config, *stage) for stage in stages) == config.num_layers
+        assert layers_built(config, layout) == config.num_layers
         assert (config.fp8 is not None, ddp.grad_reduce_in_fp32) == (precision != "bf16", False)
         assert not ddp.reuse_grad_buf_for_mxfp8_param_ag
         assert config.use_te_rng_tracker == layout.cuda_graphs
@@ -170,3 +170,34 @@ def test_a_saved_context_loads_without_this_package(monkeypatch, tmp_path):
         False,
         "none",
     )
+
+
+@pytest.mark.parametrize("split", ["auto", "even", "Et*40 | t*40L"])
+def test_a_split_that_only_the_key_takes_is_refused_as_an_override(split):
+    recipe = llama3_70b_perf(gpu="h100")
+    recipe.trainer.strategy.pipeline_model_parallel_layout = split
+    with pytest.raises(JobError, match="give it as the key pipeline_split"):
+        check(recipe)
+
+
+def test_modules_in_one_string_are_refused_as_an_override():
+    recipe = llama3_70b_perf(gpu="h100")
+    recipe.model.config.recompute_modules = "mlp"
+    with pytest.raises(JobError, match="needs a list"):
+        check(recipe)
+
+
+def test_overlap_in_the_flush_as_an_override_needs_what_megatron_checks_with_it():
+    recipe = llama3_70b_perf(gpu="h100")
+    recipe.model.config.overlap_p2p_comm_warmup_flush = True
+    assert codes(check(recipe), "error") == {"warmup-flush-needs-p2p-overlap"}
+    with pytest.raises(ValueError, match="only compatible with overlap_p2p_comm"):
+        connected(recipe)
+    fdl.assign(recipe.model.config, overlap_p2p_comm=True, batch_p2p_comm=False)
+    assert check(recipe).ok and connected(recipe)[1].config.overlap_p2p_comm_warmup_flush
+
+
+def test_optimizer_instances_that_nemo_overwrites_are_warned_of():
+    recipe = llama3_70b_perf(gpu="h100")
+    recipe.trainer.strategy.ddp.num_distributed_optimizer_instances = 2
+    assert codes(check(recipe), "warning") == {"unknown-key"}

@@ -110,7 +110,7 @@ VALUES |= dict(keep_every=10, resume_step=5, wandb_project="p", save_lead_s=9, s
 VALUES |= dict(profile_steps="5-7", profile_ranks="0", tokens="1B", max_steps=9, lr=1e-5, min_lr=1e-6, warmup_steps=3)
 VALUES |= dict(lr_schedule="wsd", weight_decay=0.2, validate_every=7, tp=2, pp=4, vp=2, cp=4, ep=2, etp=2)
 VALUES |= dict(micro_batch_size=4, recompute="full", recompute_layers=2, offload_layers=2, grad_reduce_in_fp32=False)
-VALUES |= dict(sequence_parallel=False)
+VALUES |= dict(sequence_parallel=False, optimizer_instances=2, pipeline_split="Et*25|t*23L", recompute_modules="moe")
 COMPANIONS = dict(data_path={"tokenizer": "t.model"}, profile_ranks={"profile_steps": "5"})
 
 

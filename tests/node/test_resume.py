@@ -122,6 +122,8 @@ OTHER_VALUES = dict(
     validate_every=100,
     tp=8, pp=2, vp=2, cp=2, ep=4, etp=2, fsdp=True, micro_batch_size=2, sequence_parallel=True, recompute="full",
     recompute_layers=1, offload_layers=1, cuda_graphs=True, buffer_registration=True,
+    pipeline_split="Et*9|t*8|t*8|t*7L", optimizer_instances=2, recompute_modules="moe", ep_overlap=True,
+    overlap_p2p_comm_warmup_flush=True,
     cp_algorithm="ulysses", ulysses=2, cp_window=2, cp_send_recv_overlap=True,
     tp_comm_overlap=True, tp_comm_overlap_cfg={"qkv_fprop": {"method": "ring_exchange", "num_sm": 3}},
     tp_comm_bootstrap_backend="gloo", overlap_p2p_comm=False, batch_p2p_comm=True, overlap_grad_reduce=False,

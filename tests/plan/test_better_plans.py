@@ -28,7 +28,7 @@ def test_keys_that_cost_much_are_named():
 
 def test_fewer_nodes_that_train_more_are_named():
     assert "Set num_nodes=18" in advice("gpt3_175b", "h100", num_nodes=19)["fewer-nodes-faster"]
-    assert tokens_a_second("gpt3_175b", "h100", num_nodes=12) > tokens_a_second("gpt3_175b", "h100", num_nodes=13)
+    assert tokens_a_second("gpt3_175b", "h100", num_nodes=18) > tokens_a_second("gpt3_175b", "h100", num_nodes=19)
     assert advice("gpt3_175b", "h100", num_nodes=12) == {}
 
 

@@ -63,4 +63,4 @@ def test_a_tiny_model_on_the_cpu_gets_several_buckets(ranks):
 def test_cpu_ranks_on_one_node_follow_the_link_rate():
     model = Model(layers=8, hidden=192, heads=8, kv_heads=4, ffn=576, vocab=256, gated_mlp=True, head_dim=24)
     sizes = [bucket(Job(model, 1, 2, 16, 64, "fp32", link_gbps=rate), CPU) for rate in (0.125, 0.25, 0.5)]
-    assert sizes == [2**16, 2**17, 2**18]
+    assert sizes == [2**17, 2**17, 2**18]  # the first would be 2**16, which is under half of the MLP's first weight

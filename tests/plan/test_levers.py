@@ -8,6 +8,7 @@ from nemo_overlap.plan.better_plans import smaller_gains
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import MATHEMATICS, SPEED, STATE
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.resume import FROM_THE_RECORD, ResumeState, resolve_resumed
 from tests.support.plans import codes, job_and_request, message, plan_of
 
@@ -191,3 +192,25 @@ def test_a_run_from_before_the_levers_keeps_its_stages_and_its_experts(name, key
     after = resumed(plan_of(name, pipeline_split="even", **keys), name, reshardable=False, without=newer)
     assert after.ok and after.layout.pipeline_split == "even"
     assert not any(value for setting, value in after.companions.items() if setting.startswith("moe_"))
+
+
+def test_a_run_from_before_the_levers_gains_no_overlap_unasked():
+    before = plan_of(**ACROSS_NODES)
+    newer = [OverlapSettings.ep_overlap, OverlapSettings.overlap_p2p_comm_warmup_flush]
+    after = resumed(before, without=newer, **ACROSS_NODES)
+    assert after.ok and before.overlap.ep_overlap and not after.overlap.ep_overlap
+
+
+@pytest.mark.parametrize("keys", [dict(deterministic=True), dict(precision="fp16")])
+def test_a_resumed_run_drops_the_fused_router_where_it_no_longer_suits(keys):
+    assert resumed(plan_of(**MOE), **MOE).companions["moe_router_fusion"]
+    assert not resumed(plan_of(**MOE), **MOE, **keys).companions["moe_router_fusion"]
+
+
+def test_biases_and_sinkhorn_routing_keep_their_unfused_kernels():
+    plan = plan_of(ep=4, config=dict(add_bias_linear=True, moe_router_load_balancing_type="sinkhorn"), **MOE)
+    assert plan.ok and not (plan.companions["moe_grouped_gemm"] or plan.companions["moe_router_fusion"])
+
+
+def test_selective_recompute_of_nothing_is_named():
+    assert "takes core_attn" in message(plan_of(recompute="selective", recompute_modules="none"), "recompute-fields")

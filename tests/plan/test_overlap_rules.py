@@ -264,7 +264,8 @@ def test_overlap_with_the_optimizer_step_stays_off():
 def test_bucket_size():
     assert plan_of(bucket_size="40_000_000").settings["bucket_size"] == 40_000_000
     assert plan_of(request={"mode": "callback"}).settings["bucket_size"] == nemo_quirks.BUCKET_SIZE
-    assert plan_of(link_gbps=25).settings["bucket_size"] < plan_of(link_gbps=800).settings["bucket_size"]
+    slow, fast = (plan_of("llama3_8b", num_nodes=8, link_gbps=rate).settings["bucket_size"] for rate in (25, 800))
+    assert slow < fast
 
 
 def test_a_reshardable_checkpoint_gets_one_bucket():

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nemo_overlap.plan.estimate.activations import most_layers_in_flight
 from nemo_overlap.plan.estimate.replay import Pipeline, least_pipeline_s, pipeline_s, replay
 from nemo_overlap.plan.parsing.pipeline_split import layers_of_chunks, split_text
 from nemo_overlap.plan.search.balance import balanced_splits
@@ -66,3 +67,12 @@ def test_the_chosen_split_is_near_the_best_of_all(layers, pp, output):
     *_, chosen = balanced_splits(layers, pp, (1, 2), output, 8 * pp, pace_to_beat=99)
     assert seconds(chosen.layers) <= 1.03 * min(map(seconds, every))
     assert layers_of_chunks(split_text(chosen.layers)) == chosen.layers
+
+
+@seeded(100)
+@given(st.lists(st.integers(0, 6), min_size=2, max_size=5), st.integers(2, 4), st.integers(1, 4), st.data())
+def test_the_layers_in_flight_are_those_of_a_walk_through_the_schedule(chunks, pp, groups, data):
+    forward, backward = ([each for each in order for _ in range(pp)] * groups for order in (chunks, chunks[::-1]))
+    in_flight = data.draw(st.integers(1, len(forward)))
+    held = (sum(forward[: in_flight + done]) - sum(backward[:done]) for done in range(len(forward)))
+    assert most_layers_in_flight(tuple(chunks), pp, in_flight, len(forward)) == max(held)

@@ -41,6 +41,10 @@ LEVERS = {
         ("mixtral_8x7b", "b200", dict(ep_overlap=True, precision="fp8")),
         lambda rank: rank.paired_passes and rank.expert_kernels == ["moe_permute_fusion", "moe_router_fusion"],
     ),
+    "expert overlap in a pipeline, whose last stage still overlaps its reductions": (
+        ("mixtral_8x7b", "h100", dict(ep_overlap=True, pp=4, vp=2, ep=8)),
+        lambda _, last: last.paired_passes and any(c.overlapped for c in last.collectives if c.op == "reduce_scatter"),
+    ),
     "grouped experts, selective recompute, block scaling": (
         ("mixtral_8x7b", "b300", dict(ep=4, pp=1, recompute_modules="layernorm+moe_act", precision="fp8_block")),
         lambda rank: (

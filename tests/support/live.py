@@ -4,11 +4,14 @@ import copy
 import dataclasses
 import sys
 import types
+from itertools import product
+from unittest import mock
 
 import fiddle as fdl
 import nemo_run as run
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
@@ -75,9 +78,10 @@ def landing_on(gpu, recipe, monkeypatch, nodes=8, **executor):
 
 
 def buildable_on_cpu(recipe):
-    """Without the two settings whose constructors look for Transformer Engine's kernels."""
+    """Without the settings whose constructors look for Transformer Engine's kernels. Preflight's tests have them."""
     recipe = copy.deepcopy(recipe)
     recipe.model.config.apply_rope_fusion = recipe.optim.config.use_precision_aware_optimizer = False
+    recipe.model.config.moe_permute_fusion = False
     fdl.assign(recipe.trainer, accelerator="cpu", logger=False)
     return recipe
 
@@ -90,3 +94,13 @@ def connected(recipe):
     trainer.strategy.connect(model)  # validates the model's config a second time, with the layout in it
     trainer.datamodule = built["data"]
     return trainer, model
+
+
+def layers_built(config, layout):
+    """Counts the layers that Megatron builds over all stages and chunks."""
+    total, chunks = 0, layout.vp if layout.vp > 1 else None
+    for chunk, rank in product(range(layout.vp), range(layout.pp)):
+        state = dict(_MPU_PIPELINE_MODEL_PARALLEL_RANK=rank, _VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE=chunks)
+        with mock.patch.multiple("megatron.core.parallel_state", **state):
+            total += get_num_layers_to_build(config, chunk if chunks else None, rank)
+    return total

@@ -1,5 +1,7 @@
 """What the forward pass keeps for the backward pass, in bytes on one rank."""
 
+import functools
+from itertools import accumulate
 from typing import NamedTuple
 
 from nemo_overlap.plan.estimate.replay import warm_up_passes
@@ -197,8 +199,9 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, sizes: LayerBytes, ep_ov
     recomputed, offloaded = recomputed_layers(stage, layout), min(layout.offload_layers, stage.layers)
     whole_layers = stage.layers - recomputed - offloaded
     remains = recomputed * hidden_state + offloaded * sizes.left_by_offload
-    if layout.cuda_graphs and layout.pp > 1:  # each layer's graph has buffers of its own for its input and output
-        remains += 2 * stage.layers * hidden_state
+    if layout.cuda_graphs and layout.pp > 1:
+        # Each layer's graph has buffers of its own for its input and output, and each chunk also for their gradients.
+        remains += max(2 * stage.layers, 4 * layout.vp) * hidden_state
     chunk = (whole_layers * layer + remains) / layout.vp
     # The backward pass needs room before it frees any: for the MLP's gradients, or for the embedding's.
     working = sizes.mlp_gradients
@@ -214,14 +217,30 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, sizes: LayerBytes, ep_ov
         working += layer
     count = max(1, layout.micro_batches(job))
     in_flight = chunks_in_flight(job, count, layout.pp, layout.vp, stage.rank, ep_overlap)
-    beyond_the_mean = _unequal_chunks_bytes(job, layout, stage, in_flight, layer) if layout.stated_chunks else 0
+    beyond_the_mean = layer * _layers_beyond_the_mean(job, layout, stage, in_flight) if layout.stated_chunks else 0
     return chunk * in_flight + beyond_the_mean + working
 
 
-def _unequal_chunks_bytes(job: Job, layout: Layout, stage: Stage, in_flight: int, layer: float) -> float:
-    """A rank holds a group of each chunk, and a few passes more or fewer, which may be of any one chunk."""
-    if in_flight == layout.micro_batches(job) * layout.vp:
-        return 0
+def _layers_beyond_the_mean(job: Job, layout: Layout, stage: Stage, in_flight: int) -> float:
     whole = [max(0, layers - layout.recompute_layers) for layers in layout.stated_chunks[stage.rank :: layout.pp]]
-    further, mean = in_flight - group_size(job, layout.pp, layout.vp) * layout.vp, sum(whole) / layout.vp
-    return max(further * (layers - mean) for layers in whole) * layer
+    group, passes = group_size(job, layout.pp, layout.vp), layout.micro_batches(job) * layout.vp
+    if in_flight >= passes:
+        return 0
+    return most_layers_in_flight(tuple(whole), group, in_flight, passes) - in_flight * sum(whole) / layout.vp
+
+
+@functools.lru_cache(maxsize=4096)
+def most_layers_in_flight(chunks: tuple[int, ...], group: int, in_flight: int, passes: int) -> int:
+    """Counts the layers that one rank holds at its peak.
+
+    Backward passes take the chunks in reverse, so a rank can fill long chunks while it frees only short ones.
+    """
+    period = group * len(chunks)
+    filled, freed = (list(accumulate(each for each in order for _ in range(group))) for order in (chunks, chunks[::-1]))
+
+    def after(count: int, sums: list[int]) -> int:
+        periods, rest = divmod(count, period)
+        return periods * sums[-1] + (sums[rest - 1] if rest else 0)
+
+    backward_passes = range(min(period, passes - in_flight + 1))
+    return max(after(in_flight + done, filled) - after(done, freed) for done in backward_passes)

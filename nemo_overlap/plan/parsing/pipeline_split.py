@@ -25,6 +25,8 @@ def pipeline_split(value: Any) -> str:
     if word(value) in (AUTO, EVEN):
         return word(value)
     text = re.sub(r"[\s,'\"]", "", str(value))
+    if not text:
+        raise ValueError(_RULE)
     parse_chunks(text)
     return text
 

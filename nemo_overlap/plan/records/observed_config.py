@@ -71,6 +71,7 @@ class ObservedConfig(RecipeSettings):
     moe_token_dispatcher_type: str | None = None
     moe_pad_expert_input_to_capacity: bool | None = None
     moe_expert_capacity_factor: float | None = None
+    moe_router_load_balancing_type: Any = None
     moe_router_dtype: str | None = None
     moe_router_padding_for_fp8: bool | None = None
     moe_router_force_load_balancing: bool | None = None

@@ -13,6 +13,7 @@ from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
 
 _DISPATCHERS = (None, "alltoall", "flex")  # our recipes state none, and have alltoall
+_RECOMPUTE_LESS = "Drop the recompute settings, and add nodes if the job then does not fit"
 
 
 def decide_expert_overlap(job: Job, layout: Layout, decisions: Decisions, gains: Gains | None) -> None:
@@ -29,17 +30,11 @@ def decide_expert_overlap(job: Job, layout: Layout, decisions: Decisions, gains:
 
 def _obstacles(job: Job, layout: Layout) -> Iterator[Obstacle]:
     """Megatron checks only some of these, and silently ignores the other setting in the rest."""
-    if layout.ep == 1:
-        why = "EP is 1, so no token travels. Set ep above 1." if job.model.experts else "The model has no experts."
-        yield Obstacle("ep-overlap-needs-ep", why)
-    if layout.pp > 1 and not layout.interleaved:
-        yield Obstacle("ep-overlap-schedule", f"At PP {layout.pp} only the interleaved schedule has it. Raise vp.")
-    if layout.micro_batches(job) < 2 or passes_beside_another(job, layout) <= 0:
-        why = f"With {layout.micro_batches(job)} micro-batch(es) no two passes meet. Raise global_batch_size."
-        yield Obstacle("ep-overlap-schedule", why)
+    if not job.model.experts:
+        yield Obstacle("ep-overlap-needs-ep", "The model has no experts.")
     bypassed = {
-        "full recompute": (layout.recompute == "full", "Use recompute_modules=layernorm+moe_act"),
-        "the recompute of moe": (recomputes(layout, "moe"), "Use recompute_modules=layernorm+moe_act"),
+        "full recompute": (layout.recompute == "full", _RECOMPUTE_LESS),
+        "the recompute of moe": (recomputes(layout, "moe"), _RECOMPUTE_LESS),
         "CUDA graphs": (layout.cuda_graphs, "Set cuda_graphs=false"),
         "offload": (layout.offload_layers, "Set offload_layers=0"),
         "FSDP": (layout.fsdp, "Set fsdp=false"),
@@ -48,6 +43,13 @@ def _obstacles(job: Job, layout: Layout) -> Iterator[Obstacle]:
     for name, (in_use, way_out) in bypassed.items():
         if in_use:
             yield Obstacle("ep-overlap-conflict", f"Its schedule would bypass {name}. {way_out}.")
+    if layout.ep == 1:
+        yield Obstacle("ep-overlap-needs-ep", "EP is 1, so no token travels. Set ep above 1.")
+    if layout.pp > 1 and not layout.interleaved:
+        yield Obstacle("ep-overlap-schedule", f"At PP {layout.pp} only the interleaved schedule has it. Raise vp.")
+    if layout.micro_batches(job) < 2 or passes_beside_another(job, layout) <= 0:
+        why = f"With {layout.micro_batches(job)} micro-batch(es) no two passes meet. Raise global_batch_size."
+        yield Obstacle("ep-overlap-schedule", why)
     yield from (Obstacle("ep-overlap-model", why) for why in _unsuited_model(job))
 
 

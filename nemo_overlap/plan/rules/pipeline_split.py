@@ -67,7 +67,10 @@ def _broken_rule(job: Job, layout: Layout) -> str | None:
     if chunks[-1].count(PREDICTION) != predictions:
         return "must have multi-token prediction in its last chunk, with the loss"
     if layout.pp == 1:
-        return "needs a pipeline, and PP is 1. Raise pp, or drop it"
+        return (
+            f"needs a pipeline, and PP is 1. PP x VP must be its {len(chunks)} chunks, with a PP above 1 that divides "
+            f"the {layout.gpus} GPUs. Change pp, vp or the layout"
+        )
     if len(chunks) % layout.pp:
         return f"has {len(chunks)} chunks, which must divide by PP {layout.pp}. Change the layout or pp"
     if len(chunks) != layout.pp * layout.vp:

@@ -34,7 +34,7 @@ def groups_experts(job: Job, layout: Layout) -> bool:
     """Tells whether a rank's experts share their GEMMs: as the config says, or as the plan will choose."""
     if job.config.moe_grouped_gemm is not None or not job.recipe:
         return bool(job.config.moe_grouped_gemm)
-    return job.te_layers and job.model.experts > layout.ep
+    return job.te_layers and job.model.experts > layout.ep and not job.config.add_bias_linear
 
 
 def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> None:
@@ -92,19 +92,25 @@ def _expert_kernels(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | N
     if groups_experts(job, layout):
         yield RecipeSettings.moe_grouped_gemm, True, "One call runs the GEMMs of all the experts on a rank."
     else:
-        yield RecipeSettings.moe_grouped_gemm, False, "It needs Transformer Engine, and several experts on a rank."
+        yield (
+            RecipeSettings.moe_grouped_gemm,
+            False,
+            "It needs Transformer Engine, and several experts without biases on a rank.",
+        )
     lacks_te = None if job.te_layers else "It needs Transformer Engine's layers."
     reason = "Fewer kernels route and sort the tokens, as in Megatron-Bridge's recipes."
     yield RecipeSettings.moe_permute_fusion, not lacks_te, lacks_te or reason
-    why_not = lacks_te or _why_no_router_fusion(job)
+    why_not = lacks_te or why_no_router_fusion(job)
     yield RecipeSettings.moe_router_fusion, not why_not, why_not or reason
 
 
-def _why_no_router_fusion(job: Job) -> str | None:
+def why_no_router_fusion(job: Job) -> str | None:
     if job.deterministic:
         return "It is not known to sum in a repeatable order."
     if job.precision == "fp16":
         return "In fp16 its balancing loss could overflow under the loss scale."
     if job.config.moe_router_dtype == "fp64" or job.config.moe_router_padding_for_fp8:
         return "It fails with a router in fp64, and with moe_router_padding_for_fp8."
+    if job.config.moe_router_load_balancing_type == "sinkhorn":
+        return "Sinkhorn routing has no fused kernel."
     return None

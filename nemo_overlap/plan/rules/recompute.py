@@ -60,6 +60,9 @@ def recompute_findings(job: Job, layout: Layout) -> Iterator[Finding]:
         yield error("recompute-fields", f"model.config.recompute_method={method!r} must be 'block' or 'uniform'.")
     if layout.recompute != "selective":
         return
+    if job.recipe and modules == NO_MODULES:
+        message = "recompute=selective has no recompute_modules, so Megatron takes core_attn."
+        yield warning("recompute-fields", f"{message} Name the modules, or set recompute=none.")
     if layers is not None:
         message = f"Selective recompute covers every layer, and Megatron refuses recompute_num_layers={layers}."
         yield error("recompute-fields", f"{message} Set model.config.recompute_num_layers=None.")
@@ -72,7 +75,8 @@ def recompute_findings(job: Job, layout: Layout) -> Iterator[Finding]:
             "from recompute_modules, or use precision=fp8_current.",
         )
     if job.recipe and (idle := [module for module in module_list(modules) if not _has_module(job, module)]):
-        way_out = f"Choose from {', '.join(useful_modules(job, layout)) or 'recompute_layers'}."
+        useful = useful_modules(job, layout)
+        way_out = f"Choose from {', '.join(useful)}." if useful else "Remove recompute_modules."
         yield warning("recompute-fields", f"This model has no {' or '.join(idle)} of its own to recompute. {way_out}")
 
 
@@ -105,6 +109,8 @@ def _beyond_delayed_scaling(job: Job, module: str) -> bool:
 
 
 def _why_not_recomputed(job: Job, layout: Layout, module: str) -> str | None:
+    if module == "moe_act" and not job.model.experts:
+        return "only a model with experts has. Remove it."
     if module == "moe_act" and not groups_experts(job, layout):
         return "needs grouped experts. Set model.config.moe_grouped_gemm=True, or remove it."
     if module == "mla_up_proj" and not job.config.multi_latent_attention:
@@ -112,5 +118,7 @@ def _why_not_recomputed(job: Job, layout: Layout, module: str) -> str | None:
     if module == "layernorm" and not job.te_layers:
         return "needs Transformer Engine's layers. Remove it, or rehearse with emulate=True."
     if job.precision == "nvfp4" and module != "core_attn":
-        return "Megatron would run again in bf16, and not in NVFP4. Use recompute_layers."
+        return (
+            "Megatron would run again in bf16, and not in NVFP4. Remove it, and save memory with offload or more nodes."
+        )
     return None
