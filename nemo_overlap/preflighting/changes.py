@@ -70,8 +70,11 @@ def micro_batches_for_peak(plan: Plan, stage: int) -> int:
     """Returns the shortest step in which this stage holds as much as it does in the job's."""
     job, layout, group = plan.job, plan.layout, _group_size(plan)
     whole = layout.micro_batches(job)
-    in_flight = chunks_in_flight(job, whole, layout.pp, layout.vp, stage, plan.overlap.ep_overlap)
+    in_flight = chunks_in_flight(job, whole, layout.pp, layout.vp, stage)
+    in_flight += plan.overlap.ep_overlap and layout.interleaved  # its warm-up is one pass longer
     needed = in_flight // layout.vp + 1  # one more, so that a forward pass follows a backward pass
+    if layout.stated_chunks and layout.interleaved:  # the peak may come at any chunk of the next group
+        needed += group
     deferred = overlaps_in_force(job, layout, plan.overlap, plan.context).deferred_micro_batches
     if deferred and stage == layout.pp - 1:
         needed = deferred + 1 + (group if layout.interleaved else 0)  # the last group runs with fewer in flight

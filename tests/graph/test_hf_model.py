@@ -43,6 +43,7 @@ OF_THE_RUN = {
         "cp_comm_type",
     ),
     *("bias_activation_fusion", "apply_rope_fusion", "bias_dropout_fusion", "cross_entropy_fusion_impl"),
+    *("moe_permute_fusion", "moe_router_fusion", "moe_grouped_gemm"),
     *("init_method", "output_layer_init_method", "embedding_init_method", "cp_comm_type"),
 }
 

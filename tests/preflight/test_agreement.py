@@ -7,7 +7,7 @@ from nemo.collections.llm.recipes.precision.mixed_precision import fp16_mixed
 
 from benchmarks.agreement import draw, judge
 from benchmarks.sweep import WORST_BOUND
-from nemo_overlap import check, recipes, with_overlap
+from nemo_overlap import JobError, check, recipes, with_overlap
 from tests.support.lenient import LenientWorker
 from tests.support.plans import codes, message
 
@@ -110,19 +110,18 @@ REFUSED = {
         "=None",
         "must be None",
     ),
-    "unknown module": (
-        lambda: recomputing(stock(), "selective", modules=["layer_norm"]),
-        "recompute-fields",
-        "layernorm",
-        "Invalid choices",
-    ),
     "instances": (
         lambda: edited(stock(), num_distributed_optimizer_instances=3),
         "optimizer-instances",
         "1, 2, 4, 8",
         "shard factor",
     ),
-    "offload with experts": (lambda: mixtral(offload_layers=1), "offload-conflict", "recompute_layers", "tensor_tag"),
+    "offload with experts": (
+        lambda: edited(mixtral(offload_layers=1), moe_router_fusion=False),
+        "offload-conflict",
+        "recompute_layers",
+        "tensor_tag",
+    ),
     "delayed scaling in two chunks": (
         lambda: recomputing(ours(precision="fp8", **ONE_ROW | dict(pp=2, vp=2)), "selective", modules=["layernorm"]),
         "recompute-fields",
@@ -203,6 +202,11 @@ def test_no_recipe_restores_weights_under_fsdp():
     recipe = llm.qwen25_7b.finetune_recipe(peft_scheme=None)
     recipe.trainer.strategy.fsdp, recipe.trainer.enable_checkpointing, recipe.log.ckpt = "megatron", False, None
     assert "cannot load" in message(check(recipe, GPU), "fsdp-checkpoint")
+
+
+def test_an_unknown_module_is_refused():
+    with pytest.raises(JobError, match="Did you mean layernorm"):
+        check(recomputing(stock(), "selective", modules=["layer_norm"]), GPU)
 
 
 def test_fp16_needs_our_callback():

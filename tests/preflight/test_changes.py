@@ -22,7 +22,7 @@ CHANGED_BY_A_REHEARSAL = {
     "config": f"""{SIZE} num_moe_experts hidden_dropout attention_dropout params_dtype bf16 use_cpu_initialization
         transformer_layer_spec apply_rope_fusion bias_activation_fusion bias_dropout_fusion masked_softmax_fusion
         cross_entropy_loss_fusion cross_entropy_fusion_impl persist_layer_norm layernorm_zero_centered_gamma
-        gradient_accumulation_fusion deallocate_pipeline_outputs""",
+        gradient_accumulation_fusion deallocate_pipeline_outputs moe_permute_fusion moe_router_fusion""",
     "strategy": f"""{LAYOUT} context_parallel_size expert_model_parallel_size sequence_parallel
         process_group_backend""",
     "ddp": "average_in_collective grad_reduce_in_fp32",

@@ -57,7 +57,7 @@ def test_a_weight_that_gets_no_gradient(preflight):
 
 
 def test_stages_that_lose_layers(preflight):
-    result = preflight(llama3_8b_perf(gpu="h100", pp=4, vp=1), (sabotage.LoseLayers,))
+    result = preflight(llama3_8b_perf(gpu="h100", pp=4, vp=1, pipeline_split="even"), (sabotage.LoseLayers,))
     assert_fails(result, "layers-missing", "7 + 7 + 7 + 7 = 28 layers, and the model has 32")
 
 

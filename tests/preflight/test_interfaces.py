@@ -36,7 +36,7 @@ if __name__ == "__main__":
 
 
 def test_the_command_prints_json_and_nothing_else(tmp_path):
-    keys = ("pp=4", "vp=2", "tp=2", "CUDA_DEVICE_MAX_CONNECTIONS=8")
+    keys = ("pp=4", "vp=2", "pipeline_split=even", "tp=2", "CUDA_DEVICE_MAX_CONNECTIONS=8")
     arguments = ("preflight", "llama3_8b_perf", "--gpu", "h100", *keys, "--stages", "1", "--json", "--log", "log")
     done = command("nemo-overlap", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")

@@ -8,6 +8,7 @@ from nemo.collections.llm.recipes.precision import mixed_precision
 from benchmarks.sweep import REAL_DATA
 from nemo_overlap import recipes
 from nemo_overlap.emulator.device import Board, NativeError
+from tests.support import sabotage
 from tests.support.emulated import in_own_process
 from tests.support.plans import message
 
@@ -69,11 +70,12 @@ def test_a_job_trains_validates_and_saves(preflight, precision, name, fields, ke
     assert result.plan.overlap.tp_comm_overlap == (precision == "current")
 
 
-def test_nvfp4_cannot_train_with_weights_that_it_cached_without_gradients(preflight):
-    """If this ever fails, Transformer Engine renews that cache, as it does for MXFP8."""
+def test_nvfp4_trains_after_validation_only_if_its_cached_weights_are_dropped(preflight):
+    """If the second run ever passes, Transformer Engine renews that cache, as it does for MXFP8."""
     recipe = job("nvfp4", "gpt3_5b", dict(disable_parameter_transpose_cache=False), tp=1, cuda_graphs=False)
     recipe.trainer.num_sanity_val_steps = 1
-    assert "missing column-scaled" in message(preflight(recipe), "job-raises")
+    assert preflight(recipe).ok
+    assert "missing column-scaled" in message(preflight(recipe, (sabotage.KeepQuantisedWeights,)), "job-raises")
 
 
 def linear_layer(capability, recipe_name, tokens):

@@ -106,3 +106,12 @@ class KeepsGroups(Callback):
 
     def teardown(self, trainer, model, stage):
         assert len(torch.distributed.distributed_c10d._world.pg_map) == self.before, "a group was destroyed"
+
+
+class KeepQuantisedWeights(Callback):
+    """Has our callback skip what it does before the first step."""
+
+    def on_train_start(self, trainer, _):
+        for callback in trainer.callbacks:
+            if hasattr(callback, "_has_stepped"):
+                callback._has_stepped = True

@@ -137,9 +137,9 @@ def group_size(job: Job, pp: int, vp: int) -> int:
     return (vp > 1 and job.config.microbatch_group_size_per_vp_stage) or pp
 
 
-def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int, ep_overlap: bool = False) -> int:
+def chunks_in_flight(job: Job, micro_batches: int, pp: int, vp: int, rank: int) -> int:
     """Returns how many forward passes of a chunk Megatron's schedule runs on a stage before its first backward pass."""
-    ahead = warm_up_passes(pp, vp, group_size(job, pp, vp), rank) + (ep_overlap and vp > 1)
+    ahead = warm_up_passes(pp, vp, group_size(job, pp, vp), rank)
     return min(ahead + 1, micro_batches * vp)
 
 
@@ -213,20 +213,24 @@ def stage_bytes(job: Job, layout: Layout, stage: Stage, sizes: LayerBytes, ep_ov
         working += _IN_TRANSIT * hidden_state
     if stage.rank == 0 and not job.adapters:
         working = max(working, embedding_parameters(job, layout) * value_bytes(job) - chunk)
-    if ep_overlap and layout.pp == 1:  # the next forward pass fills a layer before the backward pass has freed one
+    if ep_overlap:  # the next forward pass fills a layer before the backward pass has freed one
         working += layer
     count = max(1, layout.micro_batches(job))
-    in_flight = chunks_in_flight(job, count, layout.pp, layout.vp, stage.rank, ep_overlap)
-    beyond_the_mean = layer * _layers_beyond_the_mean(job, layout, stage, in_flight) if layout.stated_chunks else 0
+    in_flight = chunks_in_flight(job, count, layout.pp, layout.vp, stage.rank)
+    beyond_the_mean = _beyond_the_mean(job, layout, stage, in_flight, layer, logits) if layout.stated_chunks else 0
     return chunk * in_flight + beyond_the_mean + working
 
 
-def _layers_beyond_the_mean(job: Job, layout: Layout, stage: Stage, in_flight: int) -> float:
+def _beyond_the_mean(job: Job, layout: Layout, stage: Stage, in_flight: int, layer: float, logits: float) -> float:
+    """Returns the bytes that unequal chunks add to the peak."""
     whole = [max(0, layers - layout.recompute_layers) for layers in layout.stated_chunks[stage.rank :: layout.pp]]
     group, passes = group_size(job, layout.pp, layout.vp), layout.micro_batches(job) * layout.vp
     if in_flight >= passes:
         return 0
-    return most_layers_in_flight(tuple(whole), group, in_flight, passes) - in_flight * sum(whole) / layout.vp
+    most = most_layers_in_flight(tuple(whole), group, in_flight, passes) * layer
+    if stage.last:  # it has logits only while it runs its last chunk, and one pass of that is in flight
+        most = max(most - logits, (group * sum(whole[:-1]) + whole[-1]) * layer)
+    return most - in_flight * layer * sum(whole) / layout.vp
 
 
 @functools.lru_cache(maxsize=4096)

@@ -78,15 +78,15 @@ def estimate_stage_memory(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps
 
 def _fullest(job: Job, gpu: Gpu, layout: Layout, overlaps: Overlaps, stages: list[Stage]) -> Memory:
     userbuffers = userbuffer_bytes(job, layout) if overlaps.tp else 0
-    logits, sizes = _logit_bytes(job, layout, overlaps), LayerBytes.of(job, layout, overlaps.context)
+    (deferred, logits), sizes = _logit_bytes(job, layout, overlaps), LayerBytes.of(job, layout, overlaps.context)
     if layout.fsdp:  # they are freed before the first layer needs room for its gradients, which is counted too
         layer_gradients = sum(layer_parameters(job, layout)) * gradient_bytes(job) + sizes.mlp_gradients
         logits = max(0, logits - layer_gradients)
 
     def parts(stage: Stage) -> tuple[float, ...]:
         weights, gradients, optimizer = _state_bytes(job, gpu, layout, stage)
-        own_logits = logits if stage.last else 0
-        activations = stage_bytes(job, layout, stage, sizes, overlaps.ep, own_logits)
+        own_logits = deferred + logits if stage.last else 0
+        activations = stage_bytes(job, layout, stage, sizes, overlaps.ep, logits if stage.last else 0)
         # Between two steps, a save makes fp32 copies of the moments that are kept in fewer bits.
         copies = 4 * len(_narrow_moments(job)) * _optimized(job, layout, stage) if job.writes_checkpoints else 0
         if copies > activations + own_logits:
@@ -158,7 +158,8 @@ def _uses_te_cross_entropy(job: Job) -> bool:
     return job.config.cross_entropy_fusion_impl == "te"
 
 
-def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
+def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> tuple[float, float]:
+    """Returns the bytes that deferral holds until the step ends, and those of the micro-batch that is running."""
     logits = layout.tokens_per_micro_batch(job) * job.model.vocab / layout.tp
     # TE's cross-entropy writes the gradient over the logits; Megatron's own works on an fp32 copy.
     copy = 0 if _uses_te_cross_entropy(job) else 4 * logits
@@ -169,7 +170,7 @@ def _logit_bytes(job: Job, layout: Layout, overlaps: Overlaps) -> float:
     # A deferred input keeps its autograd graph, and with it the chunk's input and that one's gradient.
     held = deferred * (logits * value_bytes(job) + 3 * hidden_state)
     running = logits * value_bytes(job) + hidden_state if deferred < max(1, micro_batches) else 0
-    return held + (running + copy) * (1 + job.model.prediction_layers)
+    return held, (running + copy) * (1 + job.model.prediction_layers)
 
 
 def userbuffer_bytes(job: Job, layout: Layout) -> float:

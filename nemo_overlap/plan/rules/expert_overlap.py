@@ -24,7 +24,7 @@ def decide_expert_overlap(job: Job, layout: Layout, decisions: Decisions, gains:
         with_it = replace(gains.overlaps, ep=True)
         default, reason = gains.verdict(with_it, "Tokens travel to their experts beside another micro-batch's work.")
         if default and not keeps_margin(job, gains.gpu, estimate_memory(job, gains.gpu, layout, with_it)):
-            default, reason = False, "The GPU has no memory left for the further pass that it keeps in flight."
+            default, reason = False, "The GPU has no memory left for the further layer that it keeps in flight."
     decisions.switch(OverlapSettings.ep_overlap, obstacle, default, reason)
 
 
