@@ -58,6 +58,13 @@ def test_the_shortcuts_stay_near_a_whole_replay_and_above_the_bound(data, pp, vp
     assert least_pipeline_s(stages, groups * pp, output) <= pipeline_s(stages, deferred, output) + 1e-9
 
 
+@seeded(300)
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=9), st.integers(1, 18), st.floats(1, 5))
+def test_a_replay_is_skipped_without_interleaving_only_where_it_would_agree(chunks, micro_batches, output):
+    stages = pipeline(chunks, len(chunks), min(micro_batches, 5 * len(chunks)), output)
+    assert pipeline_s(stages) == pytest.approx(replay(stages).first_rank, rel=0.005)
+
+
 @pytest.mark.parametrize(("layers", "pp", "output"), [(8, 2, 4), (9, 2, 1.5), (10, 3, 2.2), (11, 3, 0.4), (12, 2, 3)])
 def test_the_chosen_split_is_near_the_best_of_all(layers, pp, output):
     def seconds(chunks):

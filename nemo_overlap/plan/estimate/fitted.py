@@ -13,7 +13,7 @@ FITTED = Constants(
     memory=0.649,
     operand_exposure=0.461,
     idle_outputs=319000.0,
-    loss_bytes=33.1,
+    loss_bytes=33.0,
     launch_s=5.95e-05,
     grace_launch_s=8.73e-05,
     drag=0.113,
@@ -23,14 +23,14 @@ FITTED = Constants(
     sorting_bytes=32.5,
     all_to_all=0.859,
     routing_launches=52.5,
-    grouped_launch=0.487,
+    grouped_launch=0.488,
     imbalance=0.202,
 )
 
 DENSE = Measured(
     runs=224,
-    median_error=0.037,
-    p90_error=0.087,
+    median_error=0.036,
+    p90_error=0.086,
     gpus=("a100", "b200", "b300", "gb200", "gb300", "h100", "h200"),
     hidden=(4096, 18432),
     seq_length=(2048, 8192),

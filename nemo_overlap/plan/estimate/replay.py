@@ -4,6 +4,8 @@ A sum of each rank's work is not enough, because a long chunk also stalls the ra
 """
 
 import functools
+from array import array
+from collections.abc import Sequence
 from itertools import accumulate
 from operator import add
 from typing import NamedTuple
@@ -55,7 +57,8 @@ def replay(pipeline: Pipeline) -> Ends:
     """Walks through every pass of the step."""
     ranks, seconds = pipeline.ranks, pipeline.forward + pipeline.backward
     free, done = [0.0] * ranks, [0.0]
-    for rank, source, which in _order(ranks, len(pipeline.forward) // ranks, pipeline.micro_batches, pipeline.group):
+    order = _order(ranks, len(pipeline.forward) // ranks, pipeline.micro_batches, pipeline.group)
+    for rank, source, which in zip(*order, strict=True):
         ready, idle = done[source], free[rank]
         free[rank] = end = (ready if ready > idle else idle) + seconds[which]
         done.append(end)
@@ -68,7 +71,7 @@ def _without_weight_gradient(pipeline: Pipeline, seconds: float) -> Pipeline:
 
 @functools.lru_cache(maxsize=64)  # the rule for deferral asks again for each limit
 def _ends(pipeline: Pipeline) -> Ends:
-    least, most = _without_stalls(pipeline), _padded(pipeline)
+    least, most = _without_stalls(pipeline), _at_most(pipeline)
     if most <= least * _CLOSE_ENOUGH:
         first = (least + most) / 2
         return Ends(first, first - sum(pipeline.backward[: pipeline.ranks - 1]))
@@ -90,6 +93,14 @@ def _without_stalls(pipeline: Pipeline) -> float:
     return max(waiting + count * sum(passes[rank::ranks]) for rank, waiting in enumerate(before))
 
 
+def _at_most(pipeline: Pipeline) -> float:
+    forward, backward = pipeline.forward, pipeline.backward
+    if len(forward) > pipeline.ranks:
+        return _padded(pipeline)
+    # Without interleaving, one micro-batch goes out and back, and each other one adds no more than the longest passes.
+    return sum(forward) + sum(backward) + (pipeline.micro_batches - 1) * (max(forward) + max(backward))
+
+
 def _padded(pipeline: Pipeline) -> float:
     """Times the step in which every chunk is as long as the longest, and only the last may be longer."""
     count, chunks = pipeline.micro_batches, len(pipeline.forward) // pipeline.ranks
@@ -108,8 +119,11 @@ def warm_up_passes(ranks: int, chunks: int, group: int, rank: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _order(ranks: int, chunks: int, micro_batches: int, group: int) -> list[tuple[int, int, int]]:
-    """Lists the passes so that each comes after its input: its rank, that input's place from 1, and which it is."""
+def _order(ranks: int, chunks: int, micro_batches: int, group: int) -> list[Sequence[int]]:
+    """Orders the passes so that each comes after its input.
+
+    Returns a pass's rank, its input's place from 1, and which it is, in columns that take less memory than tuples.
+    """
     stages = ranks * chunks
     turns = [
         (batch, chunk)
@@ -136,4 +150,4 @@ def _order(ranks: int, chunks: int, micro_batches: int, group: int) -> list[tupl
                 order.append((rank, latest[batch], hop if hop < stages else 3 * stages - 1 - hop))
                 hops_made[batch], latest[batch] = hop + 1, len(order)
         assert len(order) > placed, "a rule refuses the numbers of micro-batches at which the schedule would hang"
-    return order
+    return [array("i", column) for column in zip(*order, strict=True)]
