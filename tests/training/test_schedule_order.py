@@ -8,7 +8,8 @@ from nemo_overlap.plan.estimate import replay
 
 @pytest.mark.parametrize(("pp", "vp", "count", "group"), [(2, 2, 4, 2), (4, 3, 8, 4), (4, 2, 4, 4), (3, 2, 11, 4)])
 def test_each_rank_runs_its_chunks_in_megatrons_order(monkeypatch, pp, vp, count, group):
-    passes, table = replay._order(pp, vp, count, group), schedules.get_schedule_table(count, vp, group)
+    passes = list(zip(*replay._order(pp, vp, count, group), strict=True))
+    table = schedules.get_schedule_table(count, vp, group)
     state = schedules.parallel_state
     monkeypatch.setattr(state, "get_pipeline_model_parallel_world_size", lambda: pp)
     monkeypatch.setattr(state, "get_virtual_pipeline_model_parallel_world_size", lambda: vp)
