@@ -74,12 +74,13 @@ def test_the_running_job_has_the_gpu_recipes_value_for_each(preflight, tmp_path)
     assert json.loads((tmp_path / "live").read_text()) == expected
 
 
-def test_the_shorter_step_keeps_the_peak(preflight):
-    keys = dict(gpu="h100", tp=2, pp=2, vp=2, micro_batch_size=1, global_batch_size=32)
+@pytest.mark.parametrize(("split", "micro_batches"), [("even", [4, 8]), ("Et*9|t*9|t*9|t*5L", [6, 8])])
+def test_the_shorter_step_keeps_the_peak(preflight, split, micro_batches):
+    keys = dict(gpu="h100", tp=2, pp=2, vp=2, pipeline_split=split, micro_batch_size=1, global_batch_size=32)
     deferring = dict(defer_embedding_wgrad_compute=True, wgrad_deferral_limit=5)
     short = preflight(nemotron3_8b_perf(**keys, **deferring))
     whole = preflight(nemotron3_8b_perf(**keys, **deferring), (sabotage.RunWholeSteps,))
-    assert [rank.micro_batches for rank in short.ranks] == [4, 8]
+    assert [rank.micro_batches for rank in short.ranks] == micro_batches
     assert short.plan.layout.micro_batches(short.plan.job) == 16
     peaks = [stage.peak_memory_gib for stage in whole.stages]
     assert [rank.peak_memory_gib for rank in short.ranks] == pytest.approx(peaks, rel=2e-3)
