@@ -3,9 +3,10 @@
 import fiddle as fdl
 import pytest
 from nemo.collections import llm
-from nemo.collections.llm.recipes.precision.mixed_precision import fp16_mixed
+from nemo.collections.llm.recipes.precision.mixed_precision import bf16_with_fp8_mixed, fp16_mixed
 
 from benchmarks.agreement import draw, judge
+from benchmarks.shapes import deepseek
 from benchmarks.sweep import WORST_BOUND
 from nemo_overlap import JobError, check, recipes, with_overlap
 from tests.support.lenient import LenientWorker
@@ -32,7 +33,14 @@ def ours(**keys):
 
 def mixtral(pp=1, **keys):
     layout = dict(tp=1, cp=1, ep=8, pp=pp, vp=1, cuda_graphs=False, num_nodes=2)
-    return edited(recipes.mixtral_8x7b_perf(gpu=GPU, global_batch_size=32, **layout, **keys), num_layers=2)
+    return edited(recipes.mixtral_8x7b_perf(gpu=GPU, global_batch_size=32, **layout | keys), num_layers=2)
+
+
+def latent_in_fp8(scaling="delayed", shared=None, **changes):
+    recipe = deepseek(layers=4, moe_shared_expert_intermediate_size=shared, moe_shared_expert_overlap=False, **changes)
+    recipe.trainer.plugins = bf16_with_fp8_mixed()
+    recipe.trainer.plugins.fp8_recipe = scaling
+    return recipe
 
 
 def optimizing(recipe, **fields):
@@ -128,6 +136,24 @@ REFUSED = {
         "delayed scaling",
         "Delayed scaling",
     ),
+    "delayed scaling in grouped experts": (
+        lambda: recomputing(mixtral(precision="fp8", ep=2), "selective", modules=["moe_act"]),
+        "recompute-fields",
+        "delayed scaling",
+        "save_original_input",
+    ),
+    "delayed scaling in latent attention": (
+        lambda: latent_in_fp8(modules=["layernorm"]),
+        "recompute-fields",
+        "delayed scaling",
+        "save_original_input",
+    ),
+    "delayed scaling in shared experts": (
+        lambda: latent_in_fp8(shared=2816),
+        "shared-expert-scaling",
+        "fp8_current",
+        "save_original_input",
+    ),
     "precision-aware in fp16": (
         lambda: optimizing(ours(precision="fp16", **ONE_ROW), use_precision_aware_optimizer=True),
         "precision-aware-conflict",
@@ -159,6 +185,9 @@ ACCEPTED = {
     "precision-aware in fp16": lambda: optimizing(
         ours(precision="fp16", grad_reduce_in_fp32=True, **ONE_ROW), use_precision_aware_optimizer=True
     ),
+    "current scaling in grouped experts": lambda: mixtral(precision="fp8_current", ep=2, recompute_modules="moe_act"),
+    "current scaling in shared experts": lambda: latent_in_fp8("tensorwise", shared=2816, modules=["layernorm"]),
+    "recomputed shared experts in FP8": lambda: latent_in_fp8(shared=2816, modules=["shared_experts"]),
     "experts that have no replicas": lambda: mixtral(pp=2),
     "offload with experts": lambda: edited(mixtral(offload_layers=1), moe_aux_loss_coeff=0.0),
     "two instances": lambda: edited(stock(), num_distributed_optimizer_instances=2),

@@ -10,7 +10,7 @@ CRASHES = {
     *("experts-by-ep", "experts-need-sequence-parallel", "heads-by-tp", "width-by-tp", "fp8-shape"),
     *("cp-attention", "sequence-by-cp", "sequence-by-tp", "layers-by-pipeline", "pipeline-layout"),
     *("offload-conflict", "recompute-fields", "recompute-unit", "optimizer-instances", "precision-aware-conflict"),
-    *("broken-model", "full-layer-spec"),
+    *("broken-model", "full-layer-spec", "shared-expert-scaling"),
 }
 
 

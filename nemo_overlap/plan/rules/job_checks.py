@@ -117,6 +117,12 @@ def _fsdp_findings(job: Job) -> Iterator[Finding]:
 
 def _shared_expert_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     config = job.config
+    if job.model.shared_ffn and job.precision == "fp8" and not recomputes(layout, "shared_experts"):
+        yield error(
+            "shared-expert-scaling",
+            "Megatron has shared experts keep their input unquantised, which Transformer Engine refuses under FP8's "
+            "delayed scaling. Use current scaling: precision=fp8_current, or fp8_recipe='tensorwise' in NeMo's plugin.",
+        )
     if not config.moe_shared_expert_overlap:
         return
     if not config.moe_shared_expert_intermediate_size:

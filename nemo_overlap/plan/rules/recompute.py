@@ -66,9 +66,9 @@ def recompute_findings(job: Job, layout: Layout) -> Iterator[Finding]:
     if layers is not None:
         message = f"Selective recompute covers every layer, and Megatron refuses recompute_num_layers={layers}."
         yield error("recompute-fields", f"{message} Set model.config.recompute_num_layers=None.")
-    if unsupported := next((module for module in module_list(modules) if _beyond_delayed_scaling(job, module)), None):
+    for unsupported in (module for module in module_list(modules) if _beyond_delayed_scaling(job, module)):
         # NeMo turns FP8 on after Megatron has checked the config, which only a second chunk checks again.
-        report = error if layout.interleaved else warning
+        report = error if layout.interleaved or _keeps_original_input(job, unsupported) else warning
         yield report(
             "recompute-fields",
             f"Megatron does not support recompute of {unsupported!r} under FP8's delayed scaling. Remove it "
@@ -106,6 +106,11 @@ def _has_module(job: Job, module: str) -> bool:
 
 def _beyond_delayed_scaling(job: Job, module: str) -> bool:
     return job.precision == "fp8" and module in ("moe_act", "layernorm")
+
+
+def _keeps_original_input(job: Job, module: str) -> bool:
+    """Tells whether the linear layer after this module is told to keep its input, which delayed scaling refuses."""
+    return module == "moe_act" or bool(job.model.kv_rank)
 
 
 def _why_not_recomputed(job: Job, layout: Layout, module: str) -> str | None:
