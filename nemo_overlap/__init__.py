@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from nemo_overlap.plugins.perf_env import PerfEnvPlugin
     from nemo_overlap.preflighting.api import preflight
     from nemo_overlap.training.callback import CommOverlapCallback
+    from nemo_overlap.tuning.api import tune
 
 __version__ = "0.1.0"
-__all__ = ["CommOverlapCallback", "JobError", "PerfEnvPlugin", "check", "preflight", "with_overlap"]
+__all__ = ["CommOverlapCallback", "JobError", "PerfEnvPlugin", "check", "preflight", "tune", "with_overlap"]
 
 _HOMES = {
     "CommOverlapCallback": "training.callback",
@@ -24,6 +25,7 @@ _HOMES = {
     "PerfEnvPlugin": "plugins.perf_env",
     "check": "graph.check",
     "preflight": "preflighting.api",
+    "tune": "tuning.api",
     "with_overlap": "graph.adopt",
 }
 

@@ -8,6 +8,8 @@ RECORD_FILE = "overlap_run.json"
 OUTCOME_FILE = "overlap_outcome.json"
 STATUS_FOLDER = "status"  # NeMo moves the files of a run's folder aside at each start, but no folder
 DUMPS_FOLDER = "flight_recorder"
+TRIAL_STEPS_FILE = "steps.jsonl"  # only in the folder of a trial
+REQUEUE_MARKER_VARIABLE = "NEMO_OVERLAP_REQUEUE"  # names the file whose presence makes the batch script requeue
 
 
 def write_atomically(path: Path, content: str) -> None:

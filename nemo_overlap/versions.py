@@ -5,8 +5,10 @@ may work and the other not.
 """
 
 import ast
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from nemo_overlap.plan.findings import JobError, error
@@ -78,6 +80,19 @@ def require_if_installed() -> None:
     Neither need be installed, because the command that is being booted may bring a Python of its own.
     """
     _require({library: source for library in (_NEMO, _MEGATRON) if (source := find_source(library.module))})
+
+
+def library_versions() -> dict[str, str]:
+    """Returns the versions that a job's speed depends on, without importing any of those libraries."""
+    from importlib import metadata  # slow, and the boot stage of most jobs does without
+
+    sources = {"nemo": find_source(_NEMO.module, [str(Path.cwd())])}
+    sources["megatron-core"] = find_source(_MEGATRON.module, [str(Path.cwd())])
+    found = {name: source.version for name, source in sources.items() if source and source.version}
+    for name in ("torch", "transformer-engine"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def _require(found: Mapping[_Library, Source | None]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,8 +10,9 @@ from nemo_overlap.node.attempts import BATCH_LOG_VARIABLE, LAUNCH_VARIABLE, LOG_
 from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plugins.shipping import CLOSING, FOLDER
 from nemo_overlap.plugins.variables import RESUME_TRACING, as_text
+from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
 from nemo_overlap.status.launcher_log import START_MARK
-from nemo_overlap.training.requeue import DEADLINE_VARIABLE, MARKER_VARIABLE
+from nemo_overlap.training.requeue import DEADLINE_VARIABLE
 
 _BEGIN, _END = "# nemo-overlap: begin", "# nemo-overlap: end"
 _SLIDER = 'srun --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sudo nvidia-smi boost-slider --vboost {}'
@@ -79,7 +80,7 @@ srun() {{
 }}"""
 
 
-def add_lines(executor: Any, vboost: bool, requeue: bool, closing: bool) -> None:
+def add_lines(executor: Any, vboost: bool, requeue: bool, closing: bool, others: Sequence[str] = ()) -> None:
     """Adds our lines. NeMo-Run has a place only before the job, so what must follow it goes into a trap."""
     before, after = [], []
     if vboost:
@@ -90,26 +91,34 @@ def add_lines(executor: Any, vboost: bool, requeue: bool, closing: bool) -> None
             _ASK_SQUEUE,
             _REQUEUE,
             f"export {DEADLINE_VARIABLE}=${{SLURM_JOB_END_TIME:-$(nemo_overlap_squeue %e)}}",
-            f"export {MARKER_VARIABLE}='/nemo_run/'{_MARKERS}${{SLURM_RESTART_COUNT:-0}}",
+            f"export {REQUEUE_MARKER_VARIABLE}='/nemo_run/'{_MARKERS}${{SLURM_RESTART_COUNT:-0}}",
             "export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}  # time to save on SIGTERM",
         ]
-        after.append(f'nemo_overlap_requeue "$status" {as_text(_job_folder(executor))}/"{_MARKERS}"')
+        after.append(f'nemo_overlap_requeue "$status" {quoted_job_folder(executor)}/"{_MARKERS}"')
     if closing:
         before.append(_CLOSE_EACH_STEP)
     if after:
         at_exit = ["nemo_overlap_at_exit() {", "local status=$?", "set +e", *after, "}"]
         before = [*at_exit, "trap nemo_overlap_at_exit EXIT", *before]
     users = re.sub(f"\n{_BEGIN}\n.*{_END}\n", "", executor.setup_lines or "", flags=re.DOTALL)
-    executor.setup_lines = "\n".join([users, _BEGIN, RESUME_TRACING, *before, _END, ""])
+    executor.setup_lines = "\n".join([users, _BEGIN, RESUME_TRACING, *before, *others, _END, ""])
+
+
+def has_vboost(executor: Any) -> bool:
+    return _SLIDER.format(1) in (executor.setup_lines or "")
 
 
 def findings_for(executor: Any) -> Iterator[Finding]:
-    folder = _job_folder(executor)
+    folder = job_folder(executor)
     if executor.experiment_id and shlex.quote(folder) != folder:
         message = f"NeMo-Run writes the job's folder {folder!r} into shell commands without quotes, so they will fail."
         way_out = "Use only letters, digits and `._-` in NEMORUN_HOME, the tunnel's job_dir and the job's names."
         yield warning("job-folder", f"{message} {way_out}")
 
 
-def _job_folder(executor: Any) -> str:
+def quoted_job_folder(executor: Any) -> str:
+    return as_text(job_folder(executor))
+
+
+def job_folder(executor: Any) -> str:
     return str(PurePosixPath(executor.tunnel.job_dir, PurePosixPath(executor.job_dir).name))

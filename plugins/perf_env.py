@@ -197,6 +197,11 @@ class PerfEnvPlugin(run.Plugin):
         return report("no-boot-stage", message)
 
 
+def review(plugin: PerfEnvPlugin, recipe: Any, executor: Any) -> Reading:
+    """Reads a recipe as the plugin would submit it, and changes nothing."""
+    return plugin._review(recipe, executor, plugin._request(recipe, executor, None)[0], 0)[0]
+
+
 def _variables(task: Task, hardware: Hardware) -> dict[str, str] | None:
     if task.job is None:
         return script_environment(task.request, hardware).env

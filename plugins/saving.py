@@ -35,7 +35,7 @@ def findings_for(task: SlurmTask, job: Job, lead_s: int, marks_its_end: bool) ->
     if not job.saves:
         return
     limit = task.on_sbatch("time")
-    if limit and 0 < _seconds(limit.value) < lead_s + 60:
+    if limit and 0 < seconds_of(limit.value) < lead_s + 60:
         message = f"The time limit {limit.value} leaves next to nothing before saving starts, {lead_s} s ahead of it."
         yield warning("time-limit-short", f"{message} Raise the executor's time, or lower save_lead_s.")
     yield from _launcher_findings(task, job.gpus_per_node, lead_s, marks_its_end)
@@ -82,7 +82,7 @@ def _launcher_findings(task: SlurmTask, ranks: int, lead_s: int, marks_its_end: 
         yield warning("cannot-requeue", f"{message} {use_the_plugin}")
 
 
-def _seconds(limit: Any) -> int:
+def seconds_of(limit: Any) -> int:
     """Converts a time limit in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. No limit gives 0."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit))):
         return 0

@@ -31,6 +31,16 @@ from nemo_overlap.status.closing import main
 
 main(sys.argv[1:])
 """
+TUNER = "tuner.py"  # and this one beside the trials of a tuning
+_TUNER = """\
+import os
+import sys
+
+from nemo_overlap.tuning.in_allocation import main
+
+sys.path.append(os.path.join(os.path.dirname(os.path.abspath(__file__)), "bindings"))
+main()
+"""
 
 
 # By experiment, because NeMo-Run calls only the first packager of the jobs that share a name.
@@ -63,6 +73,7 @@ class WithBootStage(run.Packager):
         shutil.copy2(str(metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")), target / "bindings")
         (target / "__main__.py").write_text(_MAIN)
         (target / CLOSING).write_text(_CLOSING)
+        (target / TUNER).write_text(_TUNER)
         if isinstance(self.inner, run.GitArchivePackager):  # NeMo-Run does this for a packager of that type only
             top = subprocess.run(["git", "rev-parse", "--show-toplevel"], check=True, stdout=subprocess.PIPE, text=True)
             path = Path(top.stdout.rstrip("\n"))

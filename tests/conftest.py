@@ -14,8 +14,8 @@ LONG = (
     *("tests/emulator/test_training.py", "tests/emulator/test_huggingface.py::test_each_family"),
     *(f"tests/rehearsal/test_{name}.py" for name in ("checkpoints", "context", "data_order", "real_runs")),
     *(f"tests/rehearsal/test_{name}.py" for name in ("levers", "resharding", "steering")),
-    *(f"tests/preflight/test_{name}.py" for name in ("changes", "faults", "interfaces", "stock_recipes")),
-    *(f"tests/slurm/test_{name}.py" for name in ("compare_example", "requeue", "status")),
+    *(f"tests/preflight/test_{name}.py" for name in ("changes", "faults", "interfaces", "stock_recipes", "trials")),
+    *(f"tests/slurm/test_{name}.py" for name in ("compare_example", "requeue", "status", "tuning")),
     *("tests/status/test_real_failures.py", "tests/graph/test_with_overlap.py::test_a_stock_recipe"),
 )
 

@@ -87,7 +87,7 @@ def search_layouts(arguments: Namespace) -> int:
     candidates = (request.with_fallbacks(layout_keys(layout).because(_A_CANDIDATE)) for layout in layouts)
     resolved = (resolve(job, hardware, candidate, advise=False) for candidate in candidates)
     plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)
-    keys, typed = _factory_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
+    keys, typed = factory_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
     findings = tuple(left_out(keys, typed, request.env)) if plans else _plan(job, request, probed).findings
     if plans:
         findings += tuple(smaller_gains(plans[0], request.with_fallbacks(layout_keys(plans[0].layout))))
@@ -118,7 +118,7 @@ def preflight(arguments: Namespace) -> int:
         if sys.stderr.isatty():
             print(f"Running {plan.title} on an emulated GPU ...", file=sys.stderr)
         with Worker(arguments.log) as worker:
-            result = worker.run(Named(job.recipe, _factory_keys(arguments).by_name, request.env), stages)
+            result = worker.run(Named(job.recipe, factory_keys(arguments).by_name, request.env), stages)
     else:
         result = Preflight(plan, plan.findings)
     if arguments.json:
@@ -150,7 +150,7 @@ def probe_node(arguments: Namespace) -> int:
 
 def index_data(arguments: Namespace) -> int:
     """Build the data indices of a job beforehand. Needs NeMo and the data, but no GPU."""
-    recipe, keys = _read_recipe(arguments), _read_keys(arguments)
+    recipe, keys = read_recipe(arguments), read_keys(arguments)
     if RunOptions.data_path not in keys or RunOptions.dir not in keys:
         raise JobError(error("bad-value", "Indices are for data_path, and go under dir. Give both, as the job will."))
     describe(recipe, keys)  # before the slow import, so that a mistake is reported at once
@@ -167,10 +167,10 @@ def exec_command(arguments: Namespace) -> int:
     """Set the plan's variables for this node's GPU, then become the command after `--`."""
     if not arguments.command:
         raise JobError(error("bad-command", "Nothing to run. Put the command after `--`."))
-    keys = _read_keys(arguments)
-    job, request = describe(_read_recipe(arguments), keys)
+    keys = read_keys(arguments)
+    job, request = describe(read_recipe(arguments), keys)
     try:
-        boot(Task(job, replace(request, env=_read_env(arguments)), keys.by_name))
+        boot(Task(job, replace(request, env=read_env(arguments)), keys.by_name))
         replace_process(arguments.command)
     except JobError as problem:
         print(problem, file=sys.stderr)
@@ -184,7 +184,7 @@ def _plan(job: Job, request: Request, probed: Probe | None) -> Plan:
     return resolve_before_launch(job, request, os.environ)  # a job inherits the submitting shell's variables
 
 
-def _read_recipe(arguments: Namespace) -> Recipe:
+def read_recipe(arguments: Namespace) -> Recipe:
     name, model = word(arguments.recipe).replace("-", "_"), _read_model(arguments)
     if name == HF_RECIPE:
         return recipe_for_model(model)
@@ -226,30 +226,30 @@ def _joined(words: list[str]) -> list[str]:
     return entries
 
 
-def _read_env(arguments: Namespace) -> dict[str, str]:
+def read_env(arguments: Namespace) -> dict[str, str]:
     """Reads each `NAME=value` of a variable that the plan sets. It stands for the executor's variable."""
     return {key.upper(): value for key, value in _pairs(arguments) if key.upper() in MANAGED}
 
 
-def _read_keys(arguments: Namespace) -> Pins:
+def read_keys(arguments: Namespace) -> Pins:
     pairs = [(key, value) for key, value in _pairs(arguments) if key.upper() not in MANAGED and key_name(key) != _MODEL]
     return user_pins([*pairs, (Job.gpu.name, getattr(arguments, "gpu", None))])
 
 
-def _factory_keys(arguments: Namespace) -> Pins:
+def factory_keys(arguments: Namespace) -> Pins:
     """Reads all that the factory is to be called with."""
     model = _read_model(arguments)
-    return Pins.named({_MODEL: model} if model else {}) | _read_keys(arguments)
+    return Pins.named({_MODEL: model} if model else {}) | read_keys(arguments)
 
 
 def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
-    recipe, keys = _read_recipe(arguments), _read_keys(arguments)
+    recipe, keys = read_recipe(arguments), read_keys(arguments)
     probed = None
     if getattr(arguments, "hardware", None) is not None:
         probed = Probe.from_dict(read_mapping(arguments.hardware, "a hardware file"))
         keys = Pins().pin(Job.gpus_per_node, probed.count, Why("The node has so many.", "derived")) | keys
     job, request = describe(recipe, keys)
-    return job, replace(request, env=_read_env(arguments)), probed
+    return job, replace(request, env=read_env(arguments)), probed
 
 
 def _step_s(plan: Plan) -> float:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_overlap import __version__
-from nemo_overlap.cli import commands, convert, report, status
+from nemo_overlap.cli import commands, convert, report, status, tune
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import KEYS, TOPICS, key_lines
 from nemo_overlap.plan.records.hardware import GPUS
@@ -49,7 +49,7 @@ def _keys_help() -> str:
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="nemo-overlap",
-        description="Says how a NeMo job will overlap its communication, and why. Needs no GPU, except to probe one.",
+        description="Says how a NeMo job will overlap its communication, and why. Only probe and tune need a GPU.",
         epilog="example: nemo-overlap explain llama3_70b_perf --gpu b200",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -58,7 +58,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     def add(name: str, run: Callable[[argparse.Namespace], int], example: str) -> argparse.ArgumentParser:
         epilog = f"example: nemo-overlap {name} {example}"
-        takes_keys = name in ("explain", "search", "preflight", "exec", "index")
+        takes_keys = name in ("explain", "search", "preflight", "tune", "exec", "index")
         command = subparsers.add_parser(
             name,
             help=run.__doc__,
@@ -88,6 +88,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     preflight.add_argument("--gpu", help="a key such as h100, or the name that nvidia-smi prints")
     preflight.add_argument("--stages", help="pipeline stages to step besides the first and the last: 1, 1-2 or all")
     preflight.add_argument("--log", metavar="FILE", help="keep all that the libraries print, tracebacks included")
+    tune.add_arguments(add("tune", tune.tune, "llama3_70b_perf --executor cluster --minutes 180 --out tuned.json"))
     add("probe", commands.probe_node, "--json > node.json")
     add("exec", commands.exec_command, "llama3_70b_perf num_nodes=8 -- torchrun --nnodes 8 train.py")
     add("index", commands.index_data, "llama3_70b_perf data_path=/data/web tokenizer=/models/llama3 dir=/runs")

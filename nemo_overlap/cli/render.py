@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -20,6 +20,9 @@ from nemo_overlap.plan.records.recipe import HF_RECIPE, Recipe
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.preflighting.result import UNSEEN, Collectives, Preflight, RankTrace
 
+if TYPE_CHECKING:
+    from nemo_overlap.tuning.preview import Preview
+
 _SECTIONS = {
     "layout": "Layout",
     "settings": "Overlap",
@@ -30,6 +33,7 @@ _SECTIONS = {
 }
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 _ORIGIN_STYLES: dict[Origin | None, str] = {
+    "measured": "bold green",
     "published": "green",
     "derived": "cyan",
     "estimated": "yellow",
@@ -171,6 +175,33 @@ def print_preflight(result: Preflight) -> None:
     out.print(_VERDICTS[result.verdict])
 
 
+def print_tuning_preview(preview: "Preview") -> None:
+    out, on_gpus = console(), not preview.plan.job.rehearsal
+    rows = [
+        (
+            each.what,
+            each.times,
+            f"{each.estimated_s:.2f}" if each.estimated_s else "-",
+            f"{each.minutes:.1f}",
+            f"{preview.gpu_hours(each.minutes):.1f}" if on_gpus else "-",
+        )
+        for each in preview.trials
+    ]
+    out.print(Text(f"Dry run of tuning {preview.plan.title}", "bold"))
+    print_table(_table(("candidate", "trials", "estimated s a step", "minutes", "GPU-hours"), rows))
+
+    def cost(minutes: float) -> str:
+        return f"{minutes:,.0f} minutes" + f" and {preview.gpu_hours(minutes):,.0f} GPU-hours" * on_gpus
+
+    out.print(
+        f"\nThese {sum(each.times for each in preview.trials)} trials are estimated at {cost(preview.minutes)}. The "
+        "settings are tried on the layout that wins, and noise or a gain brings more trials, within the budget of "
+        f"{cost(preview.budget_minutes)}.",
+        soft_wrap=True,
+    )
+    print_findings(preview.findings)
+
+
 def _rank_row(trace: RankTrace) -> tuple[Any, ...]:
     estimate = "-" if trace.estimated_memory_gib is None else f"{trace.estimated_memory_gib:.1f} GiB"
     extras = [name for name, ran in (("validation", trace.validated), ("a save", trace.saved)) if ran]
@@ -210,7 +241,9 @@ def _print_estimate(estimate: Estimate, memory: Memory, out: Console) -> None:
         out.print(" no estimate of speed: this GPU's peak rate is unknown")
         return
     out.print(f" {step.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {step.step_s:.2f} s a step, MFU {step.mfu:.0%}")
-    if accuracy := estimate.accuracy:
+    if estimate.correction:
+        out.print(f" the trials in the tuned file have scaled the model's step time by {estimate.correction:.2f}")
+    elif accuracy := estimate.accuracy:
         errors = f"{accuracy.median_error:.1%} at the median, {accuracy.p90_error:.1%} at the 90th percentile"
         out.print(f" error on published runs of {accuracy.model_class} that the fit had not seen: {errors}")
         if accuracy.unmeasured:

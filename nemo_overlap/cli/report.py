@@ -17,14 +17,16 @@ _MAX_MB = 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a run's folder, a trace, or a folder of traces")
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a run's folder, a trace, a folder of traces, or a tuned file"
+    )
     parser.add_argument("--html", metavar="FILE", help="also write a page with a timeline")
     limit = f"refuse a trace that unpacks to more (default: {_MAX_MB})"
     parser.add_argument("--max-mb", default=_MAX_MB, metavar="MB", help=limit)
 
 
 def report(arguments: argparse.Namespace) -> int:
-    """Show how much communication was hidden, from a run's folder or PyTorch profiler traces."""
+    """Show how much communication was hidden, from a run's folder or PyTorch profiler traces; or a tuning's trials."""
     from nemo_overlap.report.collect import collect
 
     try:
@@ -74,5 +76,5 @@ def _print(found: "Report") -> None:
         print_table(grid)
         out.print()
     if summary := headline(found):
-        out.print(summary, soft_wrap=True)
+        out.print(printable(summary), soft_wrap=True)
     print_findings(replace(finding, message=printable(finding.message)) for finding in found.findings)

@@ -49,7 +49,8 @@ def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) 
         probed = None
     elif probed is None:
         probed = probe()
-    return Node(task, probed, inherited, resume_state, _torch_version(), in_time, site_network())
+    libraries = versions.library_versions() if task.request.pins[RunOptions.tuned] else {}
+    return Node(task, probed, inherited, resume_state, _torch_version(), in_time, site_network(), libraries)
 
 
 def _torch_version() -> tuple[int, int] | None:

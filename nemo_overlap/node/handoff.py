@@ -65,12 +65,17 @@ class Node:
     torch_version: tuple[int, int] | None = None
     in_time: bool = True  # False: there was no boot stage, and the process found this out for itself
     network: SiteNetwork = field(default_factory=SiteNetwork)
+    libraries: dict[str, str] = field(default_factory=dict)
 
     @property
     def hardware(self) -> Hardware:
         hardware = Hardware(self.probe.gpu) if self.probe else rehearsal_hardware(self.task.job)
         return replace(
-            hardware, inherited_env=self.inherited_env, torch_version=self.torch_version, network=self.network
+            hardware,
+            inherited_env=self.inherited_env,
+            torch_version=self.torch_version,
+            network=self.network,
+            libraries=self.libraries,
         )
 
     def plan(self, job: Job, request: Request) -> Plan:
@@ -97,6 +102,7 @@ class Node:
                 "torch_version": self.torch_version,
                 "in_time": self.in_time,
                 "network": asdict(self.network),
+                "libraries": self.libraries,
             }
         )
 
@@ -116,6 +122,7 @@ class Node:
                 tuple(torch_version) if torch_version else None,
                 stored["in_time"],
                 SiteNetwork(**stored.get("network", {})),
+                stored.get("libraries", {}),
             )
         except (ValueError, TypeError, KeyError) as problem:
             raise _unreadable(NODE_VARIABLE, problem) from None

@@ -26,6 +26,8 @@ def better_plan_findings(plan: Plan, request: Request) -> Iterator[Finding]:
     """For a job whose layout the planner chooses."""
     if not (plan.ok and plan.predicted.step and plan.gpu in GPUS and (plan.job.variants or plan.job.searches)):
         return
+    if plan.whys[Layout.tp.name].origin == "measured":  # trials have compared what these estimates would
+        return
     keys = request.layout.only(each for each in settings_of(Layout) if request.pins.set_by_user(each))
     if keys := keys.without(END_STAGES):
         free = replace(request, pins=request.pins.without(each for each in settings_of(Layout) if each in keys))

@@ -10,6 +10,7 @@ from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.estimate.run import estimate_run
 from nemo_overlap.plan.estimate.step_time import estimate_step
 from nemo_overlap.plan.findings import Finding, error, note
+from nemo_overlap.plan.measured import resolve_tuned, tunings_of, with_measured_pins
 from nemo_overlap.plan.records.estimate import Estimate
 from nemo_overlap.plan.records.hardware import CPU, GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
@@ -46,6 +47,13 @@ def rehearsal_hardware(job: Job | None) -> Hardware:
 
 def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True) -> Plan:
     """Makes the plan. For a bad job its findings say what is wrong, and `advise` spends searches on a way out."""
+    if request.pins[RunOptions.tuned] is not None:
+        return resolve_tuned(job, hardware, request, lambda job, request: _plan(job, hardware, request, advise))
+    return _plan(job, hardware, request, advise)
+
+
+def _plan(job: Job, hardware: Hardware, request: Request, advise: bool) -> Plan:
+    request = with_measured_pins(request)
     plan = _resolve(job, hardware, request, advise, layout_keeps_margin=True)
     if plan.ok or job.spare_memory_gib is not None or not plan.predicted.spare_memory_gib:
         return plan
@@ -123,6 +131,8 @@ def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, st
         return resolve(job, Hardware(GPUS[job.gpu], inherited_env=inherited_env or {}), request)
 
     nodes = [Hardware(gpu, inherited_env=inherited_env or {}) for gpu in GPUS.values()]
+    tuned_on = {tuning.gpu for tuning in tunings_of(request)}
+    nodes.sort(key=lambda node: node.gpu.key not in tuned_on)  # the job is likely to land there again
     if _has_a_bad_schedule(job, request):  # no GPU is to blame
         return resolve(job, nodes[0], request)
     plans: list[Plan] = []

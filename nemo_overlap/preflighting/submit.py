@@ -35,10 +35,10 @@ def submit(graph: Any, gpu: str | None, env: dict[str, str]) -> Submitted:
     layout = plan.layout
     replicas_outermost = get(require_configs(graph).strategy, "use_tp_pp_dp_mapping")
     ranks_per_stage = layout.tp * layout.cp if replicas_outermost else layout.gpus // layout.pp
-    return Submitted(plan, task, _serialised(graph), ranks_per_stage, _script_of(graph))
+    return Submitted(plan, task, serialised(graph), ranks_per_stage, script_of(graph))
 
 
-def _serialised(graph: Any) -> str:
+def serialised(graph: Any) -> str:
     try:
         saved: str = ZlibJSONSerializer().serialize(graph)
     except (TypeError, ValueError) as problem:
@@ -48,7 +48,7 @@ def _serialised(graph: Any) -> str:
     return saved
 
 
-def _script_of(graph: Any) -> str | None:
+def script_of(graph: Any) -> str | None:
     things = (thing for value, _ in daglish.iterate(graph) for thing in (value, class_of(value)))
     if not any(getattr(thing, "__module__", None) == "__main__" for thing in things):
         return None

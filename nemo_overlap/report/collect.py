@@ -9,12 +9,15 @@ from typing import Any
 import msgspec
 
 from nemo_overlap.plan.findings import Finding, JobError, error, warning
+from nemo_overlap.plan.records.tuned_file import read_tuned_file
+from nemo_overlap.plan.records.tuning import Tuning
 from nemo_overlap.report.activity import activity_of
 from nemo_overlap.report.advice import advise, failure_in
 from nemo_overlap.report.breakdown import Breakdown, break_down, slowest
 from nemo_overlap.report.runs import Run, read_run
 from nemo_overlap.report.timeline import Timeline, timeline_of
 from nemo_overlap.report.trace_file import TraceFile
+from nemo_overlap.report.tunings import is_tuned_file, rows_of
 from nemo_overlap.run_files import DUMPS_FOLDER, OUTCOME_FILE, RECORD_FILE, STATUS_FOLDER
 
 _RUN_FILES = (RECORD_FILE, OUTCOME_FILE)
@@ -27,6 +30,7 @@ class Report:
     runs: list[Run] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     timelines: dict[str, Timeline] = field(default_factory=dict)  # by file
+    tunings: list[Tuning] = field(default_factory=list)
 
     @property
     def slowest(self) -> Breakdown | None:
@@ -46,11 +50,17 @@ class Report:
             }
             for run in self.runs
         ]
+        tunings = [
+            {"title": each.title, "state": each.state, "verdict": each.verdict}
+            | {"candidates": list(map(asdict, rows_of(each)))}
+            for each in self.tunings
+        ]
         return {
             "format": 1,
             "ranks": [{"rank": each.rank} | asdict(each) for each in self.ranks],
             "slowest_rank": self.slowest.rank if self.slowest else None,
             "runs": runs,
+            **({"tunings": tunings} if tunings else {}),
             "findings": [asdict(finding) for finding in self.findings],
         }
 
@@ -67,10 +77,13 @@ def collect(paths: Iterable[str | Path], max_mb: float, timelines: bool = False)
     traces = [path for path in files if not (path.name in _RUN_FILES and _run_folder(path))]
     for path in traces:
         try:
-            _add_trace(report, path, max_mb, len(traces) if timelines else 0)
+            if is_tuned_file(path):
+                _add_tunings(report, path)
+            else:
+                _add_trace(report, path, max_mb, len(traces) if timelines else 0)
         except JobError as problem:
             report.findings += problem.findings
-    if not (report.ranks or report.runs):
+    if not (report.ranks or report.runs or report.tunings):
         raise JobError(*report.findings)
 
     report.ranks.sort(key=lambda each: (each.run or "", each.rank is None, each.rank or 0, each.file))
@@ -111,6 +124,14 @@ def _json_files_under(top: Path, findings: list[Finding]) -> list[Path]:
 def _run_folder(file: Path) -> Path | None:
     beside = file.parent.parent if file.parent.name == "traces" else file.parent
     return beside if any(os.path.exists(beside / name) for name in _RUN_FILES) else None  # noqa: PTH110
+
+
+def _add_tunings(report: Report, path: Path) -> None:
+    if not (tunings := read_tuned_file(path).tunings):
+        raise JobError(
+            error("nothing-to-report", f"{str(path)!r} holds no trial yet. Run its tuning again to fetch them.")
+        )
+    report.tunings += tunings
 
 
 def _add_trace(report: Report, path: Path, max_mb: float, timelines: int) -> None:

@@ -7,7 +7,7 @@ from importlib.resources import files
 import jinja2
 
 from nemo_overlap.plan.findings import printable
-from nemo_overlap.report import tables
+from nemo_overlap.report import tables, tunings
 from nemo_overlap.report.collect import Report
 
 
@@ -25,6 +25,7 @@ def render(report: Report) -> str:
         longest_s=max((each.a_step(each.span_s) for each in report.ranks), default=0) or 1,
         tables=[table for table in (*tables.tables(report), tables.most_exposed(report)) if table.rows],
         timelines=[report.timelines[each.file]._asdict() for each in report.ranks],
+        charts=list(map(tunings.chart_of, report.tunings)),
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from nemo_overlap.plan.records.tuning import Tuning
+from nemo_overlap.report import tunings
 from nemo_overlap.report.breakdown import Breakdown, Traffic
 from nemo_overlap.report.collect import Report
 
@@ -56,7 +58,23 @@ def tables(report: Report) -> list[Table]:
                 )
             )
         all_tables.append(Table(f"{run.title}, in {run.folder}", ("", "estimated", "measured"), rows, (0,)))
-    return [table for table in all_tables if table.rows]
+    return [table for table in (*all_tables, *map(_trials, report.tunings)) if table.rows]
+
+
+def _trials(tuning: Tuning) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (
+            row.name,
+            str(row.trials),
+            *(f"{seconds:.4g}" if seconds else "-" for seconds in (row.estimated_s, row.step_s)),
+            "-" if row.gain is None else f"{row.gain:+.1%}",
+            " to ".join(f"{gain:+.1%}" for gain in row.spread or ()) or "-",
+            row.remark,
+        )
+        for row in tunings.rows_of(tuning)
+    ]
+    headers = ("candidate", "trials", "estimated, s", "measured, s", "gain", "of single steps", "")
+    return Table(f"The trials of {tuning.title}", headers, rows, (0, 6))
 
 
 def most_exposed(report: Report) -> Table:
@@ -81,7 +99,7 @@ def headline(report: Report) -> str:
         sentences.append(f"Rank {report.slowest.label} is the slowest: it computes longest.")
     if any(each.device == "cpu" for each in report.ranks):
         sentences.append("A trace without kernels gives times on the CPU, which say nothing of a GPU.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *map(tunings.summary, report.tunings)])
 
 
 def _ms(trace: Breakdown, *seconds: float) -> tuple[str, ...]:

@@ -17,8 +17,9 @@ from lightning.pytorch.callbacks import Callback
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from nemo.utils import logging
 
+from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
+
 DEADLINE_VARIABLE = "NEMO_OVERLAP_DEADLINE"  # when the job's time is up, in seconds since the epoch
-MARKER_VARIABLE = "NEMO_OVERLAP_REQUEUE"  # the file whose presence makes the batch script requeue
 _GO_ON, _OUT_OF_TIME, _TERMINATED = 0, 1, 2  # the largest of the ranks' causes counts
 _shielding = False
 
@@ -45,7 +46,7 @@ class SaveBeforeStop(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._old_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
         deadline = os.environ.get(DEADLINE_VARIABLE, "")
-        if MARKER_VARIABLE in os.environ and not deadline.isdecimal() and trainer.is_global_zero:
+        if REQUEUE_MARKER_VARIABLE in os.environ and not deadline.isdecimal() and trainer.is_global_zero:
             logging.warning(
                 f"nemo-overlap: Slurm did not say when this job ends ({DEADLINE_VARIABLE}={deadline!r}), so it will "
                 "not save ahead of its time limit. The batch script's log shows what squeue answered."
@@ -100,7 +101,7 @@ class SaveBeforeStop(Callback):
         saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
         if trainer.strategy.async_save:
             trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
-        if trainer.is_global_zero and (marker := os.environ.get(MARKER_VARIABLE)):
+        if trainer.is_global_zero and (marker := os.environ.get(REQUEUE_MARKER_VARIABLE)):
             Path(marker).touch()
         dist.barrier()  # the first rank to exit may take the others with it
         trainer.should_stop = True

@@ -11,12 +11,13 @@ from nemo.lightning.run import plugins as stock
 
 from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.recipes import llama3_8b_perf
-from nemo_overlap.training.requeue import DEADLINE_VARIABLE, MARKER_VARIABLE
+from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
+from nemo_overlap.training.requeue import DEADLINE_VARIABLE
 from tests.support.submitting import REAL_DATA, batch_script, set_up, slurm
 
 SECRET = "hf_0123456789"
 COMMANDS = {
-    "srun": f"""case "$*" in *overlap_boot*) env -0 > "$HERE/env"; [ "$SAVES" ] && touch "${MARKER_VARIABLE}"
+    "srun": f"""case "$*" in *overlap_boot*) env -0 > "$HERE/env"; [ "$SAVES" ] && touch "${REQUEUE_MARKER_VARIABLE}"
         exit "${{STATUS:-0}}";; esac""",
     "scontrol": '[ "$1" = requeue ] && echo "$2" >> "$HERE/requeued"; true',
     "sleep": "true",
@@ -77,7 +78,7 @@ def test_a_job_folder_with_a_space_is_warned_of_and_keeps_its_marker_whole(nemor
     lines = executor.setup_lines.replace("/nemo_run", executor.job_dir)  # as NeMo-Run does without a container
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": "1"}
     done = subprocess.run(
-        ["bash", "-c", f'{lines}\necho "${MARKER_VARIABLE}"'], env=env, capture_output=True, text=True
+        ["bash", "-c", f'{lines}\necho "${REQUEUE_MARKER_VARIABLE}"'], env=env, capture_output=True, text=True
     )
     assert done.stdout == f"{executor.job_dir}/requeue-7-0\n"
 

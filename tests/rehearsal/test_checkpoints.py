@@ -19,8 +19,8 @@ from nemo_overlap.node import lock
 from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.recipes import gpt3_5b_perf, llama3_70b_perf
+from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
 from nemo_overlap.training import ranks
-from nemo_overlap.training.requeue import MARKER_VARIABLE
 from tests.support.training import adding, on_node, run_recipe, train
 
 pytestmark = pytest.mark.ranks
@@ -119,7 +119,7 @@ def test_a_missing_step_is_refused_and_the_folder_is_free_again(tmp_path, finish
 
 @pytest.mark.parametrize(("max_steps", "said"), [(8, "The run has finished"), (5, "is already at step 8")])
 def test_a_finished_run_says_so_and_succeeds(tmp_path, finished, monkeypatch, output, max_steps, said):
-    monkeypatch.setenv(MARKER_VARIABLE, str(tmp_path / "requeue"))
+    monkeypatch.setenv(REQUEUE_MARKER_VARIABLE, str(tmp_path / "requeue"))
     monkeypatch.setenv("FAULT_TOL_FINISHED_FLAG_FILE", str(tmp_path / "finished"))
     before = contents(tmp_path / "run/checkpoints")
     assert small(tmp_path, max_steps=max_steps).ranks == []

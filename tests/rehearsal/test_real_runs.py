@@ -16,7 +16,7 @@ from megatron.core.dist_checkpointing.strategies.filesystem_async import _get_wr
 
 from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.recipes import llama3_70b_perf, mixtral_8x7b_perf
-from nemo_overlap.run_files import RECORD_FILE
+from nemo_overlap.run_files import RECORD_FILE, REQUEUE_MARKER_VARIABLE
 from nemo_overlap.status.flight_recorder import find_hang
 from nemo_overlap.training import requeue
 from tests.support.training import STEPS, adding, submitted, train
@@ -87,7 +87,7 @@ def test_sigterm_saves_and_a_larger_resubmission_keeps_the_mathematics(tmp_path,
         recipe.data.num_workers = 1
         adding(on_train_batch_start=preempt)(recipe)
 
-    monkeypatch.setenv(requeue.MARKER_VARIABLE, str(tmp_path / "requeue"))
+    monkeypatch.setenv(REQUEUE_MARKER_VARIABLE, str(tmp_path / "requeue"))
     first = saving(tmp_path, with_a_worker, bucket_size=5000, global_batch_size=16)
     assert first.losses == pytest.approx(unbroken.losses[:3], rel=1e-5)
     assert saved_steps(tmp_path) == [2, 3]

@@ -1,6 +1,6 @@
 """What the models of memory and time predict."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 FRAGMENTATION = 0.09  # the measured peaks reserve 3% to 9% more than they allocate, and a job must survive the worst
@@ -61,6 +61,15 @@ class StepTime:
             "stragglers": self.stragglers_s,
         }
 
+    def times(self, factor: float) -> "StepTime":
+        """Returns a step that is so many times as long, in all its parts."""
+        seconds: dict[str, Any] = {
+            name: {kind: factor * each for kind, each in value.items()} if isinstance(value, dict) else factor * value
+            for name, value in asdict(self).items()
+            if name.endswith("_s")
+        }
+        return replace(self, **seconds, tokens_per_s_per_gpu=self.tokens_per_s_per_gpu / factor, mfu=self.mfu / factor)
+
 
 @dataclass(frozen=True)
 class Accuracy:
@@ -78,6 +87,7 @@ class Estimate:
     step: StepTime | None = None  # also None for a GPU without a quoted rate
     accuracy: Accuracy | None = None
     spare_memory_gib: float = 0  # the margin that the plan is to keep, beyond the head room
+    correction: float | None = None  # the factor by which a tuned file's trials have scaled the step
 
     def to_dict(self) -> dict[str, Any]:
         memory, step = self.memory, self.step
@@ -91,6 +101,8 @@ class Estimate:
             stored |= {"memory_gib": asdict(memory), "memory_with_head_room_gib": memory.with_head_room_gib}
         if self.spare_memory_gib:
             stored["spare_memory_gib"] = self.spare_memory_gib
+        if self.correction:
+            stored["correction"] = self.correction
         if step:
             stored |= {
                 "step_parts_s": step.parts,

@@ -186,3 +186,4 @@ class Hardware:
     split_tp_group: str | None = None  # the nodes of a TP group that turned out not to share an NVLink fabric
     inherited_env: Mapping[str, str] = field(default_factory=dict)
     network: SiteNetwork = field(default_factory=SiteNetwork)
+    libraries: Mapping[str, str] = field(default_factory=dict)  # their versions, where a tuned file needs them

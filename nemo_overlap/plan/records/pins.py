@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from nemo_overlap.plan.records.setting import Setting, T, settings_of
 
-Origin = Literal["user", "record", "published", "derived", "estimated", "default"]
+Origin = Literal["user", "record", "measured", "published", "derived", "estimated", "default"]
 _Record = TypeVar("_Record", bound=Any)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from nemo_overlap.plan.records.context_parallel import ContextParallelRequest
 from nemo_overlap.plan.records.layout import Layout
@@ -23,6 +23,9 @@ class Request:
     env: dict[str, str] = field(default_factory=dict)  # the executor's variables
     layernorm_sm_margin: int | None = 16
     p2p_chunk_size: int | None = None
+    measured: dict[str, Any] | None = (
+        None  # of a trial or a tuned file: its `keys`, its `env` and the `reason` for them
+    )
 
     @property
     def corrects(self) -> bool:
@@ -54,7 +57,11 @@ class Request:
         return replace(self, pins=yielding | self.pins)
 
     def with_environment_of(self, other: "Request") -> "Request":
-        """Returns a copy with what the plugin asks for, taken from `other`. The recipe asks for the rest."""
+        """Returns a copy with what the plugin or the tuner asks for in `other`. The recipe asks for the rest."""
         return replace(
-            self, env=other.env, layernorm_sm_margin=other.layernorm_sm_margin, p2p_chunk_size=other.p2p_chunk_size
+            self,
+            env=other.env,
+            layernorm_sm_margin=other.layernorm_sm_margin,
+            p2p_chunk_size=other.p2p_chunk_size,
+            measured=other.measured,
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from nemo_overlap.plan.parsing.values import boolean, count, spans, text
 from nemo_overlap.plan.records.setting import Setting, declares_settings, setting
+from nemo_overlap.plan.records.tuned_file import read_for_a_job
 
 
 def _project(value: Any) -> str:
@@ -65,6 +66,9 @@ class RunOptions:
     profile_steps: Setting[str | None] = setting(None, spans, doc="Steps to trace with the profiler, such as `5-7`")
     profile_ranks: Setting[str | None] = setting(
         None, spans, doc="Ranks to trace, such as `0+8`", when_unset="Up to eight, spread evenly"
+    )
+    tuned: Setting[dict[str, Any] | None] = setting(
+        None, read_for_a_job, doc="A file from `nemo-overlap tune`. The node takes the result for its GPU and size"
     )
     strict: Setting[bool] = setting(
         False, boolean, callback=True, doc="A request that would be turned off with a warning is an error"

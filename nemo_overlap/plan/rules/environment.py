@@ -41,6 +41,13 @@ class _Environment:
         self.decisions.env[name] = value
         self.decisions.whys[name] = why
 
+    def measured_or(self, name: str, value: str, reason: str) -> tuple[str, str, Origin | None]:
+        """Returns what a trial or a tuned file has for a variable, and else the rule's value and reason."""
+        measured = self.decisions.request.measured
+        if measured and name in measured["env"]:
+            return measured["env"][name], measured["reason"], "measured"
+        return value, reason, None
+
 
 def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, decisions: Decisions) -> None:
     """Decides every variable. For a script, `job` is None, and `layout` holds only what the user stated."""
@@ -81,8 +88,10 @@ def _decide_connections(gpu: Gpu, layout: Layout, job: Job | None, env: _Environ
     if job and decisions[OverlapSettings.ep_overlap] and not gpu.blackwell_or_newer:
         value = "32" if job.config.moe_token_dispatcher_type == "flex" else "8"
         reason = "Expert overlap needs its two streams to run side by side, as in Megatron-Bridge."
-    env.put(CONNECTIONS, value, reason, needed=True)
-    _check_connections(value, reason, crashes_at_1=layout.fsdp or ucc, inherited=env.inherited, decisions=decisions)
+    crashes_at_1, chosen = layout.fsdp or ucc, env.measured_or(CONNECTIONS, value, reason)
+    value, reason, origin = (value, reason, None) if crashes_at_1 and chosen[0] == "1" else chosen
+    env.put(CONNECTIONS, value, reason, origin, needed=True)
+    _check_connections(value, reason, crashes_at_1, env.inherited, decisions)
 
 
 def _decide_communication(gpu: Gpu, layout: Layout, env: _Environment) -> None:
@@ -90,12 +99,14 @@ def _decide_communication(gpu: Gpu, layout: Layout, env: _Environment) -> None:
     if request.layernorm_sm_margin is not None:
         reason = "Norm kernels leave these SMs to the collectives that run beside them."
         for name in variables.MARGINS:
-            env.put(name, str(request.layernorm_sm_margin), reason)
+            margin = str(request.layernorm_sm_margin)
+            is_the_users = request.layernorm_sm_margin != Request.layernorm_sm_margin
+            env.put(name, *((margin, reason, None) if is_the_users else env.measured_or(name, margin, reason)))
     if layout.pp > 1 and request.p2p_chunk_size:
-        env.put("NCCL_P2P_NET_CHUNKSIZE", str(request.p2p_chunk_size), *SET_BY_USER, needed=True)
+        env.put(variables.P2P_CHUNK_SIZE, str(request.p2p_chunk_size), *SET_BY_USER, needed=True)
     elif layout.pp > 1:
         reason = "NVIDIA's 2 MiB for pipeline sends. NCCL caps it at an eighth of NCCL_BUFFSIZE, 512 KiB by default."
-        env.put("NCCL_P2P_NET_CHUNKSIZE", str(2 * 1024**2), reason)
+        env.put(variables.P2P_CHUNK_SIZE, *env.measured_or(variables.P2P_CHUNK_SIZE, str(2 * 1024**2), reason))
     if layout.buffer_registration:
         # A shell may hold the 0 of a job without them. A site that turns it off in a file or a plugin has a reason.
         sites = _NVLS in env.network.settings or env.network.plugin is not None

@@ -22,7 +22,8 @@ def decide_table(job: Job, gpu: Gpu, layout: Layout, decisions: Decisions) -> No
     else:
         decisions.grant(_TABLE)
         decisions.findings += table_errors(table, job)
-        _warn_of_foreign_preset(table, job, gpu, layout, decisions)
+        if decisions.whys[_TABLE.name].origin != "measured":
+            _warn_of_foreign_preset(table, job, gpu, layout, decisions)
     _check_rs_dgrad(table, job, decisions)
 
 
