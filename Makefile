@@ -21,7 +21,7 @@ test-nemo: .venv/installed  # all tests that start no ranks
 	$(PYTEST) -m "not ranks"
 
 quick: .venv/installed  # the short tests that need neither torch nor NeMo
-	$(PYTEST) -m quick tests/cli tests/node tests/plan tests/recipes tests/report tests/status \
+	$(PYTEST) -m quick tests/cli tests/node tests/plan tests/recipes tests/report tests/status tests/tuning/test_space.py \
 		--ignore tests/status/test_real_failures.py  # collecting it would import NeMo
 
 gpu:  # in the active environment; one GPU, torch, nvidia-ml-py and pytest run all but the training tests
@@ -43,9 +43,11 @@ sweep: .venv/installed  # preflights every variant and default, NeMo's own recip
 	$(BIN)/python -m benchmarks.stock_recipes
 	$(BIN)/python -m benchmarks.agreement
 
-bench: .venv/installed  # the overlap benchmark needs root, for a network namespace
+bench: .venv/installed  # those on a shaped link need root, for a network namespace
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.schedule
+	$(BIN)/python -m benchmarks.tuning
+	$(BIN)/python -m benchmarks.tuning_simulation
 
 lint: .venv/installed
 	$(BIN)/ruff check .

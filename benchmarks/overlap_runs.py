@@ -45,20 +45,24 @@ class Witness(Callback):
             Path(self.folder, "witness.json").write_text(json.dumps(seen))
 
 
+def recipe_of(scenario, **keys):
+    recipe = getattr(recipes, scenario.recipe)(rehearse=True, link_gbps=scenario.link_gbps, **keys)
+    fdl.assign(recipe.model.config, **scenario.model)
+    if scenario.compute_s:
+        recipe.trainer.callbacks.append(run.Config(Paced, scenario.compute_s / _products(check(recipe).job)))
+    return recipe
+
+
 def train(scenario, stock=None):
     """With our callback and our keys; or with NeMo's callback, given the arguments in `stock`."""
     with tempfile.TemporaryDirectory() as folder:
         keys = scenario.keys | (scenario.ours if stock is None else {})
-        keys |= dict(max_steps=WARMUP_STEPS + scenario.steps, lr=1e-3, link_gbps=scenario.link_gbps)
-        recipe = getattr(recipes, scenario.recipe)(rehearse=True, dir=folder, **keys)
-        fdl.assign(recipe.model.config, **scenario.model)
+        recipe = recipe_of(scenario, dir=folder, max_steps=WARMUP_STEPS + scenario.steps, lr=1e-3, **keys)
         apply_plan(recipe, plan := check(recipe))  # as the plugin would, now that the model has changed
         callbacks = [each for each in recipe.trainer.callbacks if not is_a(each, Throughput)]
         if stock is not None:
             nemos = run.Config(MegatronCommOverlapCallback, **stock)
             callbacks = [nemos if is_a(each, CommOverlapCallback) else each for each in callbacks]
-        if scenario.compute_s:
-            callbacks.append(run.Config(Paced, scenario.compute_s / _products(plan.job)))
         if plan.overlap.ep_overlap:
             callbacks.append(run.Config(StreamsAsThreads))
         recipe.trainer.callbacks = [*callbacks, run.Config(Throughput, WARMUP_STEPS), run.Config(Witness, folder)]

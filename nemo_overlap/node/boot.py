@@ -45,11 +45,12 @@ def inspect_node(task: Task, in_time: bool = True, probed: Probe | None = None) 
         going_back = GoBack(step, task.keys_digest) if step else None
         if checkpoint := to_resume_from(Path(job.run_dir, checkpoints.FOLDER), going_back):
             resume_state = read_resume_state(job.run_dir, checkpoint.path)
+    # A node that is only emulated stands for the cluster, whose libraries are not those that are here.
+    libraries = versions.library_versions() if task.request.pins[RunOptions.tuned] and probed is None else {}
     if job and job.rehearsal:
         probed = None
     elif probed is None:
         probed = probe()
-    libraries = versions.library_versions() if task.request.pins[RunOptions.tuned] else {}
     return Node(task, probed, inherited, resume_state, _torch_version(), in_time, site_network(), libraries)
 
 

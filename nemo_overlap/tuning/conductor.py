@@ -12,6 +12,7 @@ from nemo_overlap.node.boot import inspect_node
 from nemo_overlap.node.handoff import Submission
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.measured import with_candidate
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.tuning import DEFAULT, Candidate, Stage, Trial, Tuning, work_of
 from nemo_overlap.tuning import losses
 from nemo_overlap.tuning.launchers import LOG_FILE, Launcher
@@ -29,6 +30,14 @@ _OUTCOMES = {
     "out_of_memory": "ran out of memory.",
     "hung": "hung, and was stopped.",
 }
+
+
+def task_of_a_trial(saved: Task, real: Plan, candidate: Candidate, folder: str) -> Task:
+    """Pins all that the `real` job would get, since the rules decide some things otherwise on synthetic tokens."""
+    assert saved.job
+    keys = {name: value for name, value in (real.settings | real.companions).items() if value is not None}
+    request = with_candidate(saved.request, keys | candidate.keys, candidate.env, IN_A_TRIAL)
+    return replace(saved, job=replace(saved.job, run_dir=folder), request=request)
 
 
 class Conductor:
@@ -90,8 +99,9 @@ class Conductor:
         number = len(self.trials) + 1
         folder = self._folder / f"trial-{number}"
         watch = Watch(self._launcher, folder, self._limits(hopeless_s))
+        task = task_of_a_trial(self._trial, self._space.plan_of(candidate), candidate, str(folder))
         try:
-            trial = watch.run(self._submission(candidate, folder), number, candidate.name, stage)
+            trial = watch.run(Submission((task,)).encode(), number, candidate.name, stage)
         except OutOfTime:
             self._say(f"The budget ended during a trial of {candidate.name}.")
             return
@@ -101,15 +111,6 @@ class Conductor:
         self.trials.append(trial)
         self._save(self._so_far())
         self._say(f"Trial {number}: {candidate.name} {self._in_words(trial, folder)} {self._time_left()}")
-
-    def _submission(self, candidate: Candidate, folder: Path) -> str:
-        """Pins all that the real job would get, since rules decide some things otherwise on synthetic tokens."""
-        assert self._trial.job
-        plan = self._space.plan_of(candidate)
-        keys = {name: value for name, value in (plan.settings | plan.companions).items() if value is not None}
-        request = with_candidate(self._trial.request, keys | candidate.keys, candidate.env, IN_A_TRIAL)
-        task = replace(self._trial, job=replace(self._trial.job, run_dir=str(folder)), request=request)
-        return Submission((task,)).encode()
 
     def _limits(self, hopeless_s: float) -> Limits:
         if not (defaults := self._measured(DEFAULT)):

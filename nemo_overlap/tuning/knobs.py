@@ -33,6 +33,13 @@ def _bucket_sizes(plan: Plan) -> Iterator[Change]:
                 yield Change(str(other), {name: other})
 
 
+def _micro_batch_sizes(plan: Plan) -> Iterator[Change]:
+    """Where there is an estimate, the layouts that it ranks have covered these."""
+    size = plan.layout.micro_batch_size
+    for other in () if plan.predicted.step else filter(None, (2 * size, size // 2)):
+        yield Change(str(other), {Layout.micro_batch_size.name: other})
+
+
 def _table(name: str, others: Callable[[Table], tables.Changes]) -> Knob:
     def changes(plan: Plan) -> Iterator[Change]:
         if plan.overlap.tp_comm_overlap:
@@ -73,6 +80,7 @@ def _switch(setting: Setting[bool], applies: Callable[[Plan], bool]) -> Knob:
 
 # Those that may gain most come first, in case the budget ends. A switch that changes the variables precedes them.
 KNOBS = (
+    Knob(Layout.micro_batch_size.name, _micro_batch_sizes),
     _switch(OverlapSettings.ep_overlap, lambda plan: plan.layout.ep > 1),
     _switch(Layout.cuda_graphs, lambda plan: not plan.job.rehearsal),
     Knob(OverlapSettings.bucket_size.name, _bucket_sizes),

@@ -13,7 +13,6 @@ from nemo_overlap.plan.measured import firm_pins, with_candidate
 from nemo_overlap.plan.records.hardware import Hardware
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout, layout_pins, make_layout
-from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.tuning import DEFAULT, LAYOUT_KEYS, Candidate
@@ -99,17 +98,14 @@ class Space:
         return [close[at] for at in order]
 
     def _neighbours(self) -> Iterator[Layout]:
-        """No estimate ranks a rehearsal's layouts, so it tries those that are one step from its default."""
+        """No estimate ranks a rehearsal's layouts, so it tries no pipeline, a longer one, and TP in its place."""
         layout, own = self.untuned.layout, firm_pins(self._request).only(LAYOUT_KEYS.values())
         sizes = layout_pins(tp=layout.tp, pp=layout.pp, vp=layout.vp, cp=layout.cp, ep=layout.ep)
         sizes |= layout_pins(micro_batch_size=layout.micro_batch_size)
-        steps: list[Pins] = [
-            layout_pins(pp=1, vp=1),
-            layout_pins(pp=2 * layout.pp),
-            layout_pins(tp=2 * layout.tp),
-            layout_pins(micro_batch_size=2 * layout.micro_batch_size),
-        ]
-        for step in steps:
+        for step in (layout_pins(pp=1, vp=1), layout_pins(pp=2 * layout.pp), layout_pins(tp=2 * layout.tp, pp=1, vp=1)):
+            other = make_layout(self._job, sizes | step | own)
+            if other.pp == 1:  # it has no bubble to keep small, and gradients leave only during the last micro-batch
+                step |= layout_pins(micro_batch_size=max(1, self._job.global_batch_size // other.dp))
             yield make_layout(self._job, sizes | step | own)
 
 

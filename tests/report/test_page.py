@@ -6,6 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.support.commands import ROOT
+
 MARKUP = "</script><img src=x onerror=document.title='ran'><!--"
 OFFLINE = [
     "--disable-gpu",
@@ -94,3 +96,20 @@ def test_a_long_trace_is_thinned_and_keeps_its_time(traces, visit):
     bars = page.evaluate("JSON.parse(document.getElementById('timelines').textContent)[0].lanes[0][1]")
     assert len(bars) <= 30_000
     assert sum(bar[2] for bar in bars) == 100_000 * 500
+
+
+def test_a_tuning_is_drawn_with_its_gains_spreads_and_estimates(visit, report, tmp_path):
+    stored = (ROOT / "tests/stored/tuned_format_1/tuned.json").read_text()
+    (path := tmp_path / "tuned.json").write_text(stored.replace("TP8 DP8 MBS1", MARKUP))
+    on_h100, on_b200 = report(path)["tunings"]
+    best, default = on_h100["candidates"][0], next(each for each in on_h100["candidates"] if each["name"] == "default")
+    assert best["is_chosen"] and best["gain"] == pytest.approx(default["step_s"] / best["step_s"] - 1)
+    assert on_b200["candidates"][-1]["remark"].startswith("hung in trial 4. It had not warmed up")
+
+    page = visit(path)
+    first = page.locator(".tuning").first
+    assert first.locator(".row").count() == 2 * len(on_h100["candidates"])
+    assert first.locator(".name").first.inner_text().startswith(MARKUP)
+    assert first.locator(".dot.hidden").bounding_box()["x"] > first.locator(".zero").first.bounding_box()["x"] + 100
+    assert first.locator(".figure").last.inner_text() == "1.20 times"
+    assert "hung in trial 4" in page.locator(".trouble").inner_text()

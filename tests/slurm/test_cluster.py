@@ -1,10 +1,8 @@
 """Jobs on a real Slurm. Only the driver is a stand-in, and only the compute nodes can see it."""
 
-import json
 import os
 import re
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
@@ -19,61 +17,13 @@ from tests.support.container import EXAMPLE_IMAGE, IMAGE_PATH, PYTHON_HOME
 from tests.support.project import commit_with_workspace
 from tests.support.slurm import NODES
 from tests.support.ssh import sshd
+from tests.support.stopping_short import Job, write_shims
 from tests.support.te import forbid_in_ranks
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("nemorun_home")]
 
 TWO_CPUS = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 AWKWARD = "a b 'c' \"d\" $HOME $$ ${x} $(touch ran) `touch ran`; touch ran\ntouch ran #"
-
-
-def write_shims(folder, python):
-    """Writes a `python` and a `torchrun` that stop short, into a folder that may be mounted anywhere."""
-    folder.mkdir(parents=True)
-    shutil.copy(ROOT / "tests/support/stop_short.py", folder)
-    stop = f'exec {python} "${{0%/*}}/stop_short.py" "$@"'
-    (folder / "torchrun").write_text(f"#!/bin/bash\n{stop}\n")
-    (folder / "python").write_text(f'#!/bin/bash\n[ "$1" = -m ] && {stop}\nexec {python} "$@"\n')
-    for shim in folder.iterdir():
-        shim.chmod(0o755)
-    return folder
-
-
-class Job:
-    """A job that stops short of building the model."""
-
-    def __init__(self, cluster, folder):
-        self.cluster, self.folder, self.reports = cluster, folder, folder / "reports"
-        self.reports.mkdir()
-        shims = write_shims(folder / "shims", sys.executable)
-        self.env = {
-            "PATH": f"{shims}:{cluster.login_path}:{os.environ['PATH']}",
-            "REPORTS": str(self.reports),
-            "NEMORUN_HOME": str(folder / "home"),
-        }
-
-    def submit_again(self, load_recipe=False):
-        """The very same batch script and saved recipe."""
-        for report in self.reports.iterdir():
-            report.unlink()
-        if load_recipe:
-            (self.reports / "load-recipe").touch()
-        [script] = self.folder.glob("home/experiments/*/*/*_sbatch.sh")
-        job_id = self.cluster.ask("sbatch", "--parsable", script, env=os.environ | self.env)
-        return self.cluster.final_state(job_id)
-
-    @property
-    def tasks(self):
-        return [json.loads(path.read_text()) for path in self.reports.glob("task-*.json")]
-
-    @property
-    def recipe(self):
-        return json.loads((self.reports / "recipe.json").read_text())
-
-    @property
-    def log(self):
-        [log] = self.folder.glob(f"home/experiments/**/log-*_{self.cluster.last_job()}_0.out")
-        return log.read_text()
 
 
 @pytest.fixture(scope="module")
