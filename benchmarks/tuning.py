@@ -10,19 +10,18 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import shaped_link
-from benchmarks.overlap import RANKS, SMALL, Scenario
+from benchmarks.overlap import RANKS, Scenario
 
-TOLD_GBPS, TRUE_GBPS = 400, 0.04
-KEYS = dict(num_gpus_per_node=RANKS, seq_length=64, global_batch_size=64)
-SCENARIO = Scenario("llama3_8b_perf", SMALL, KEYS, ours={}, link_gbps=TOLD_GBPS, compute_s=1.3, steps=3)
+TOLD_GBPS, TRUE_GBPS = 400, 0.01
+KEYS = dict(num_gpus_per_node=RANKS, seq_length=64, global_batch_size=64, tp=1)  # TP would take half a minute a step
+SCENARIO = Scenario("llama3_8b_perf", {}, KEYS, ours={}, link_gbps=TOLD_GBPS, compute_s=1.3, steps=2)
 ROUNDS = 5
 
 
 def every_way():
     """Lists each layout of two ranks at each micro-batch size, with each value of the settings that bear on it."""
     layouts = [
-        *(dict(pp=1, bucket_size=2**power) for power in range(13, 21)),
-        dict(pp=1, tp=2),
+        *(dict(pp=1, bucket_size=2**power) for power in range(11, 19)),
         dict(pp=2, vp=1),
         *(dict(pp=2, vp=2, overlap_p2p_comm_warmup_flush=on) for on in (False, True)),
     ]
