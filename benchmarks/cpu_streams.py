@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Callback
 from megatron.core.models.common.model_chunk_schedule_plan import TransformerModelChunkSchedulePlan as Plan
 from megatron.core.pipeline_parallel import utils
 
-from nemo_overlap.rehearsal import stand_in
+from nemo_overlap.rehearsal import cpu_device
 
 
 class StreamsAsThreads(Callback):
@@ -18,7 +18,7 @@ class StreamsAsThreads(Callback):
     def on_train_start(self, *_):
         utils.set_streams()
         streams = utils.get_comp_stream(), utils.get_comm_stream()
-        threads = {stream: ThreadPoolExecutor(1, initializer=stand_in.enter_thread) for stream in streams}
+        threads = {stream: ThreadPoolExecutor(1, initializer=cpu_device.enter_thread) for stream in streams}
         queued = []
 
         def on_its_stream(direction):

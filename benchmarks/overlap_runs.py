@@ -19,8 +19,8 @@ from benchmarks.cpu_streams import StreamsAsThreads
 from benchmarks.paced import Paced
 from nemo_overlap import CommOverlapCallback, check, recipes
 from nemo_overlap.graph.apply import apply_plan
+from nemo_overlap.mcore.access import is_a
 from nemo_overlap.run_files import OUTCOME_FILE
-from nemo_overlap.training.access import is_a
 from nemo_overlap.training.throughput import Throughput
 
 WARMUP_STEPS = 1

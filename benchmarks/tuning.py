@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks import shaped_link
 from benchmarks.overlap import RANKS, Scenario
 
-TOLD_GBPS, TRUE_GBPS = 400, 0.01
+TOLD_GBPS, TRUE_GBPS = 400, 0.02
 KEYS = dict(num_gpus_per_node=RANKS, seq_length=64, global_batch_size=64, tp=1)  # TP would take half a minute a step
 SCENARIO = Scenario("llama3_8b_perf", {}, KEYS, ours={}, link_gbps=TOLD_GBPS, compute_s=1.3, steps=2)
 ROUNDS = 5

@@ -9,6 +9,7 @@ OUTCOME_FILE = "overlap_outcome.json"
 STATUS_FOLDER = "status"  # NeMo moves the files of a run's folder aside at each start, but no folder
 DUMPS_FOLDER = "flight_recorder"
 TRIAL_STEPS_FILE = "steps.jsonl"  # only in the folder of a trial
+DEADLINE_VARIABLE = "NEMO_OVERLAP_DEADLINE"  # when the job's time is up, in seconds since the epoch
 REQUEUE_MARKER_VARIABLE = "NEMO_OVERLAP_REQUEUE"  # names the file whose presence makes the batch script requeue
 
 

@@ -10,9 +10,8 @@ from nemo_overlap.node.attempts import BATCH_LOG_VARIABLE, LAUNCH_VARIABLE, LOG_
 from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plugins.shipping import CLOSING, FOLDER
 from nemo_overlap.plugins.variables import RESUME_TRACING, as_text
-from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
+from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
 from nemo_overlap.status.launcher_log import START_MARK
-from nemo_overlap.training.requeue import DEADLINE_VARIABLE
 
 _BEGIN, _END = "# nemo-overlap: begin", "# nemo-overlap: end"
 _SLIDER = 'srun --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sudo nvidia-smi boost-slider --vboost {}'

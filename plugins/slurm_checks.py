@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.callbacks import Callback
 
 from nemo_overlap.graph.pieces import callbacks_of
+from nemo_overlap.mcore.access import class_of
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.estimate.checkpoint import save_lead_s
 from nemo_overlap.plan.findings import Finding, error, print_findings, raise_errors
@@ -15,7 +16,6 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plugins import allocation, saving, secrets
 from nemo_overlap.plugins.shipping import before_shipping
 from nemo_overlap.plugins.slurm_options import SlurmTask
-from nemo_overlap.training.access import class_of
 
 
 def findings_for(slurm: SlurmTask, recipe: Any, job: Job | None, request: Request) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from nemo_overlap.cli.launch_line import launch_line, left_out
+from nemo_overlap.command_line import factory_keys, read_env, read_keys, read_recipe, typed_pairs
 from nemo_overlap.node.boot import boot, replace_process
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, contradictions, probe
@@ -16,27 +17,24 @@ from nemo_overlap.node.task import Task
 from nemo_overlap.plan.alternatives import with_alternatives
 from nemo_overlap.plan.better_plans import better_plan_findings, smaller_gains
 from nemo_overlap.plan.blend import blend_findings
-from nemo_overlap.plan.findings import JobError, error, suggest
+from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.from_keys import describe
-from nemo_overlap.plan.keys import key_name, user_pins
+from nemo_overlap.plan.keys import key_name
 from nemo_overlap.plan.parsing.files import read_mapping
-from nemo_overlap.plan.parsing.values import count, word
+from nemo_overlap.plan.parsing.values import count
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
 from nemo_overlap.plan.records.job import Job
+from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins, Why
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.plan.records.recipe import HF_RECIPE, Recipe
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resolve import resolve, resolve_before_launch
-from nemo_overlap.plan.rules.variables import MANAGED
 from nemo_overlap.plan.search.layout_keys import keys_to_get, layout_keys
 from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
-from nemo_overlap.recipes.huggingface import recipe_for_model
 
 _A_CANDIDATE = Why("A candidate of the search.", "estimated")
-_MODEL = "model"  # the argument of hf_model_perf, which no other recipe has
 _MOST_REFUSED = 100  # layouts that a search tries beyond those that it is to show
 
 
@@ -86,8 +84,12 @@ def search_layouts(arguments: Namespace) -> int:
     layouts = islice(usable_layouts(job, hardware, request), top + _MOST_REFUSED)
     candidates = (request.with_fallbacks(layout_keys(layout).because(_A_CANDIDATE)) for layout in layouts)
     resolved = (resolve(job, hardware, candidate, advise=False) for candidate in candidates)
-    plans = sorted(islice((plan for plan in resolved if plan.ok), top), key=_step_s)
-    keys, typed = factory_keys(arguments), {key_name(key): value for key, value in _pairs(arguments)}
+    plans = list(islice((plan for plan in resolved if plan.ok), top))
+    tuned = resolve(job, hardware, request, advise=False) if RunOptions.tuned in request.pins else None
+    if tuned and tuned.whys[Layout.tp.name].origin == "measured":  # the estimates alone may rank it lower
+        plans = [tuned, *(plan for plan in plans if plan.layout != tuned.layout)]
+    plans = sorted(plans, key=_step_s)[:top]
+    keys, typed = factory_keys(arguments), {key_name(key): value for key, value in typed_pairs(arguments)}
     findings = tuple(left_out(keys, typed, request.env)) if plans else _plan(job, request, probed).findings
     if plans:
         findings += tuple(smaller_gains(plans[0], request.with_fallbacks(layout_keys(plans[0].layout))))
@@ -182,64 +184,6 @@ def _plan(job: Job, request: Request, probed: Probe | None) -> Plan:
         blend = blend_findings(request.pins[RunOptions.data_path])
         return Node(Task(job, request), probed, {}).plan(job, request).with_findings(*blend)
     return resolve_before_launch(job, request, os.environ)  # a job inherits the submitting shell's variables
-
-
-def read_recipe(arguments: Namespace) -> Recipe:
-    name, model = word(arguments.recipe).replace("-", "_"), _read_model(arguments)
-    if name == HF_RECIPE:
-        return recipe_for_model(model)
-    if name not in RECIPES:
-        hint = suggest(name, [*RECIPES, HF_RECIPE])
-        raise JobError(error("unknown-recipe", f"{arguments.recipe!r} is not a recipe. {hint}"))
-    if model is not None:
-        raise JobError(error("unknown-key", f"{name} is one model. For model={model}, use the recipe {HF_RECIPE}."))
-    return RECIPES[name]
-
-
-def _read_model(arguments: Namespace) -> str | None:
-    models = list(dict.fromkeys(value for key, value in _pairs(arguments) if key_name(key) == _MODEL))
-    if len(models) > 1:
-        raise JobError(error("bad-value", f"model is given as {models[0]} and as {models[1]}. Keep one."))
-    return models[0] if models else None
-
-
-def _pairs(arguments: Namespace) -> list[tuple[str, str]]:
-    pairs = []
-    for entry in _joined(arguments.keys):
-        key, equals, value = (part.strip() for part in entry.partition("="))
-        if key and not equals:
-            raise JobError(error("bad-value", f"{entry!r} is not of the form key=value, such as tp=2."))
-        if key or value:
-            pairs.append((key, value))
-    return pairs
-
-
-def _joined(words: list[str]) -> list[str]:
-    """Joins `tp = 2`, which the shell has split into three words."""
-    entries: list[str] = []
-    for each in words:
-        begins_with_equals = each.lstrip().startswith("=")
-        if entries and (begins_with_equals or (entries[-1].endswith("=") and "=" not in each)):
-            entries[-1] += each
-        else:
-            entries.append(each)
-    return entries
-
-
-def read_env(arguments: Namespace) -> dict[str, str]:
-    """Reads each `NAME=value` of a variable that the plan sets. It stands for the executor's variable."""
-    return {key.upper(): value for key, value in _pairs(arguments) if key.upper() in MANAGED}
-
-
-def read_keys(arguments: Namespace) -> Pins:
-    pairs = [(key, value) for key, value in _pairs(arguments) if key.upper() not in MANAGED and key_name(key) != _MODEL]
-    return user_pins([*pairs, (Job.gpu.name, getattr(arguments, "gpu", None))])
-
-
-def factory_keys(arguments: Namespace) -> Pins:
-    """Reads all that the factory is to be called with."""
-    model = _read_model(arguments)
-    return Pins.named({_MODEL: model} if model else {}) | read_keys(arguments)
 
 
 def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:

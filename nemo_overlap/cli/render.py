@@ -130,6 +130,8 @@ def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None
     out = console()
     headers = ("#", "layout", "micro-batch", "tokens/s/GPU", "MFU", "exposed comm.", "memory")
     title = "Estimates (from a model, not measurements), fastest first"
+    if any(plan.predicted.correction for plan in plans):
+        title = "Estimates, scaled by the trials in the tuned file, fastest first"
     print_table(_table(headers, ((rank, *row(plan)) for rank, plan in enumerate(plans, 1)), title))
     out.print()
     for rank, line in enumerate(launch_lines, 1):

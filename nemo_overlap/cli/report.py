@@ -63,6 +63,7 @@ def _print(found: "Report") -> None:
     from rich.text import Text
 
     from nemo_overlap.cli.render import console, print_findings, print_table
+    from nemo_overlap.report import tunings
     from nemo_overlap.report.tables import headline, tables
 
     out = console()
@@ -77,4 +78,6 @@ def _print(found: "Report") -> None:
         out.print()
     if summary := headline(found):
         out.print(printable(summary), soft_wrap=True)
+    for tuning in found.tunings:
+        out.print(printable(tunings.summary(tuning)), soft_wrap=True)
     print_findings(replace(finding, message=printable(finding.message)) for finding in found.findings)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nemo_overlap.cli.commands import factory_keys, read_env, read_keys, read_recipe
+from nemo_overlap.command_line import factory_keys, read_env, read_keys, read_recipe
 from nemo_overlap.plan.findings import printable
 from nemo_overlap.plan.from_keys import describe
 from nemo_overlap.plan.records.hardware import CPU
@@ -44,7 +44,7 @@ def tune(arguments: argparse.Namespace) -> int:
 
         graph = getattr(recipes, recipe.name)(**factory_keys(arguments).by_name)
         if arguments.executor.strip().lower() == _LOCAL:
-            executor = workspace.local_executor(graph)
+            executor = workspace.local_executor(graph, arguments.dryrun)
         else:
             executor = workspace.named_executor(arguments.executor.strip(), keys.get(Job.num_nodes))
         executor.env_vars |= read_env(arguments)

@@ -14,6 +14,8 @@ from nemo_overlap.graph.broken_models import has_the_other_quick_gelu
 from nemo_overlap.graph.build import hardware_until_the_node_knows
 from nemo_overlap.graph.pieces import as_list, callbacks_of, note_of, require_configs, write_note
 from nemo_overlap.graph.read import read_recipe
+from nemo_overlap.mcore.access import build_if_config, explicit_arguments, get
+from nemo_overlap.mcore.fields import RS_DGRAD, read_layout
 from nemo_overlap.plan.findings import JobError, error, raise_errors
 from nemo_overlap.plan.from_keys import NOTED_OF_THE_JOB, runs_on_the_cpu, without_auto
 from nemo_overlap.plan.keys import CALLBACK_KEYS, parse_keys, user_pins
@@ -28,9 +30,7 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resolve import resolve
 from nemo_overlap.plan.rules.userbuffer_presets import PRESETS
-from nemo_overlap.training.access import build_if_config, explicit_arguments, get
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.fields import RS_DGRAD, read_layout
 from nemo_overlap.training.throughput import Throughput
 
 

@@ -14,6 +14,7 @@ from nemo.lightning.pytorch.callbacks import PreemptionCallback
 from nemo_overlap.graph import parts
 from nemo_overlap.graph.checkpoints import set_checkpoints
 from nemo_overlap.graph.pieces import adapters_of, as_list, callbacks_of, require_configs
+from nemo_overlap.mcore.access import class_of, get, has, is_a
 from nemo_overlap.plan.estimate.checkpoint import save_lead_s
 from nemo_overlap.plan.findings import Finding, error
 from nemo_overlap.plan.records.job import Job
@@ -24,7 +25,6 @@ from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.rules.schedule import schedule_pins
 from nemo_overlap.plan.rules.starting_point import starting_point_errors
-from nemo_overlap.training.access import class_of, get, has, is_a
 from nemo_overlap.training.layer_spec import builds_layers_alike
 from nemo_overlap.training.profiling import Profile
 from nemo_overlap.training.requeue import SaveBeforeStop

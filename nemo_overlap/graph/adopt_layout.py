@@ -7,14 +7,14 @@ from nemo.collections import llm
 
 from nemo_overlap.graph.apply import RECOMPUTE_METHOD, WRITTEN_BY_PLAN, spell_out_ddp, writing_as_plan
 from nemo_overlap.graph.pieces import as_list, note_of, require_configs, write_note
+from nemo_overlap.mcore.access import class_of, explicit_arguments, get, is_a
+from nemo_overlap.mcore.fields import layout_values, read_layout
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import END_STAGES, MEMORY_SAVERS, Layout, make_layout, states_stages
 from nemo_overlap.plan.records.pins import SET_BY_USER, Pins
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.rules.recipe_settings import needed_by
-from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
-from nemo_overlap.training.fields import layout_values, read_layout
 from nemo_overlap.training.layer_spec import builds_layers_alike
 
 _Settings = list[Setting[Any]]

@@ -12,6 +12,7 @@ from nemo_overlap.graph.adopt_layout import write_layout_keys
 from nemo_overlap.graph.checkpoints import set_checkpoints
 from nemo_overlap.graph.pieces import callbacks_of
 from nemo_overlap.graph.rehearsal_model import shrink
+from nemo_overlap.mcore.access import class_of, explicit_arguments, get, has
 from nemo_overlap.plan.from_keys import REHEARSAL_LR, rehearsal_of
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import make_layout
@@ -22,7 +23,6 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.plan.rules.schedule import schedule_pins
-from nemo_overlap.training.access import class_of, explicit_arguments, get, has
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.seeding import Seeded
 

@@ -9,6 +9,9 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from nemo.collections import llm
 
 from nemo_overlap.graph.pieces import callbacks_of, note_of, require_configs
+from nemo_overlap.mcore.access import explicit_arguments, get, has, is_a
+from nemo_overlap.mcore.configs import path_of
+from nemo_overlap.mcore.fields import graph_values
 from nemo_overlap.plan.estimate.checkpoint import save_lead_s
 from nemo_overlap.plan.findings import Finding, JobError, error
 from nemo_overlap.plan.records.layout import Layout
@@ -16,10 +19,8 @@ from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import Setting, Target
-from nemo_overlap.training.access import explicit_arguments, get, has, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.configs import NemoConfigs, path_of
-from nemo_overlap.training.fields import graph_values
+from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.requeue import SaveBeforeStop
 from nemo_overlap.training.schedule_fields import write_schedule
 

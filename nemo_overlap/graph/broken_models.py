@@ -11,8 +11,8 @@ from megatron.core.transformer.attention import SelfAttention
 from nemo.collections.llm.gpt.model import gemma3
 from torch.nn import functional
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.plan.findings import Finding, error
-from nemo_overlap.training.access import get
 
 
 def broken_model_errors(config: Any) -> Iterator[Finding]:

@@ -10,13 +10,13 @@ import fiddle as fdl
 from nemo_overlap.graph.apply import DATA_SEED
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.graph.pieces import note_of, write_note
+from nemo_overlap.mcore.access import class_of, explicit_arguments, get
+from nemo_overlap.mcore.configs import path_of
 from nemo_overlap.plan.blend import is_blend_file, read_blend
 from nemo_overlap.plan.findings import JobError, warning
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resume import ResumeState
-from nemo_overlap.training.access import class_of, explicit_arguments, get
-from nemo_overlap.training.configs import path_of
 
 _UNSET = object()
 

@@ -11,11 +11,11 @@ from nemo import lightning as nl
 from nemo.collections.llm.recipes.log.default import default_log
 
 from nemo_overlap.graph.pieces import note_of
+from nemo_overlap.mcore.access import get, is_a
 from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.keys import RETENTION
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.training.access import get, is_a
 from nemo_overlap.training.folder_lock import LockingLogger
 from nemo_overlap.training.resuming import ResumeByStep
 from nemo_overlap.training.saving import SaveByStep

@@ -13,13 +13,13 @@ from nemo_overlap.graph.apply import RECOMPUTE_METHOD
 from nemo_overlap.graph.broken_models import broken_model_errors
 from nemo_overlap.graph.checkpoints import checkpoint_findings
 from nemo_overlap.graph.pieces import callbacks_of, note_of
+from nemo_overlap.mcore.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.plan.findings import Finding, error, note, suggest, warning
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.rules.starting_point import starting_point_errors
-from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.layer_spec import builds_layers_alike

@@ -5,8 +5,8 @@ from typing import Any
 import fiddle as fdl
 from nemo import lightning as nl
 
+from nemo_overlap.mcore.access import class_of, get, has, is_a
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.training.access import class_of, get, has, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.recipe_note import RecipeNote

@@ -12,6 +12,9 @@ from nemo_overlap.graph.apply import MODEL_SEQ_LENGTH, RECOMPUTE_METHOD
 from nemo_overlap.graph.graph_findings import graph_findings
 from nemo_overlap.graph.pieces import adapters_of, callbacks_of, has_note, note_of, require_configs
 from nemo_overlap.graph.user_fields import find_user_fields, overridden_settings
+from nemo_overlap.mcore.access import build_if_config, get, is_a
+from nemo_overlap.mcore.configs import path_of
+from nemo_overlap.mcore.fields import read_layout, read_overlap_settings
 from nemo_overlap.plan.findings import Finding, JobError, error
 from nemo_overlap.plan.from_keys import describe, with_noted_keys
 from nemo_overlap.plan.keys import CALLBACK_KEYS, checked, user_pins
@@ -24,10 +27,8 @@ from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, settings_of
-from nemo_overlap.training.access import build_if_config, get, is_a
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.configs import NemoConfigs, path_of
-from nemo_overlap.training.fields import read_layout, read_overlap_settings
+from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.observe import amend_job, read_job
 from nemo_overlap.training.saving import SaveByStep
 from nemo_overlap.training.schedule_fields import as_overrides, read_schedule

@@ -7,6 +7,7 @@ import fiddle as fdl
 import nemo_run as run
 import torch
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins
@@ -17,7 +18,6 @@ from nemo_overlap.rehearsal.emulated import emulated_accelerator, emulated_layer
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
-from nemo_overlap.training.access import get
 from nemo_overlap.training.layer_spec import builds_layers_alike
 
 _VALIDATION_BATCHES = 2

@@ -7,13 +7,14 @@ from typing import Any
 from nemo_overlap.graph.apply import FOLLOWING_FIELDS, WRITTEN_BY_PLAN
 from nemo_overlap.graph.build import build_recipe
 from nemo_overlap.graph.pieces import note_of, require_configs, write_note
+from nemo_overlap.mcore.access import explicit_arguments
+from nemo_overlap.mcore.configs import path_of
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.observed_config import EXPERT_KERNELS, RecipeSettings
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
-from nemo_overlap.training.access import explicit_arguments
-from nemo_overlap.training.configs import NemoConfigs, path_of
+from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.recipe_note import RecipeNote
 
 _WRITTEN_SETTINGS = (*settings_of(Job), *settings_of(Layout), *settings_of(RecipeSettings), *settings_of(Schedule))

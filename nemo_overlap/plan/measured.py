@@ -1,5 +1,6 @@
 """Gives a job what `nemo-overlap tune` measured: the result for its GPU and size, and a corrected estimate."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,18 +60,30 @@ def resolve_tuned(job: Job, hardware: Hardware, request: Request, resolve: Resol
     if difference := _difference(tuning, configured, hardware):
         return resolve(job, request).with_findings(_unused(request, f"{difference}. {_TUNE_IT}"))
 
-    if tuning.size != _size_of(job):
-        sizes = f"{_described(*tuning.size)}, and this job has {_described(*_size_of(job))}"
-        unused = _unused(request, f"its nearest result is for {sizes}. {_TUNE_IT}")
-    elif clash := _clash(tuning.candidate(tuning.chosen), request):
-        unused = clash
-    else:
-        plan = resolve(job, _with_result(request, tuning))
-        if plan.ok:
-            return _as_measured(plan, tuning, request, resolve)
-        problem = next(finding for finding in plan.findings if finding.level == "error")
-        unused = _unused(request, f"with its result the job could not run: {problem.message} {_TUNE_IT}")
-    return _corrected_by_layouts(resolve(job, request), tuning, request, resolve).with_findings(unused)
+    untuned = functools.cache(lambda: resolve(job, request))
+    objections = []
+    for result in tunings:  # tunings with other keys may each have one for this job, and the fastest comes first
+        if result.size != _size_of(job) or _difference(result, configured, hardware):
+            break
+        if not (objection := _clash(result.candidate(result.chosen), request)):
+            plan = resolve(job, _with_result(request, result))
+            if not (objection := _harm(plan, untuned, request)):
+                return _as_measured(plan, result, request, resolve)
+        objections.append(objection)
+    sizes = f"{_described(*tuning.size)}, and this job has {_described(*_size_of(job))}"
+    unused = objections[0] if objections else _unused(request, f"its nearest result is for {sizes}. {_TUNE_IT}")
+    return _corrected_by_layouts(untuned(), tuning, request, resolve).with_findings(unused)
+
+
+def _harm(plan: Plan, untuned: Callable[[], Plan], request: Request) -> Finding | None:
+    """Finds what would be wrong with the job because of the result. A benchmark's may leave a real run no margin."""
+    for finding in plan.findings:
+        if finding.level == "error":
+            return _unused(request, f"with its result the job could not run: {finding.message} {_TUNE_IT}")
+        if finding.code == "spare-memory" and all(each.code != finding.code for each in untuned().findings):
+            cause = "its result leaves less spare memory than a run that saves should have."
+            return _unused(request, f"{cause} Tune with this job's keys, or accept that with spare_memory_gib=0.")
+    return None
 
 
 def _size_of(job: Job) -> tuple[int, int, int]:
@@ -85,14 +98,13 @@ def _distance(tuning: Tuning, job: Job, hardware: Hardware) -> tuple[Any, ...]:
     """Orders the results from the one that applies, or that is nearest to applying."""
     other_work = len(_differing(tuning.work, work_of(job)))
     differs = bool(_difference(tuning, job, hardware))
-    newest_first = [-ord(letter) for letter in tuning.date]
     return (
         differs,
         other_work,
         tuning.gpu != hardware.gpu.key,
         tuning.size != _size_of(job),
         _scale(tuning, job),
-        newest_first,
+        tuning.step_s or math.inf,
     )
 
 
@@ -149,22 +161,22 @@ def _with_result(request: Request, tuning: Tuning) -> Request:
         "no trial was clearly faster" if tuning.chosen == DEFAULT else f"{tuning.gain or 0:.1%} faster than the default"
     )
     reason = f"Measured on {tuning.date} at {tuning.step_s:.4g} s a step; {merit}."
-    return with_candidate(request, chosen.keys, chosen.env, printable(reason))
+    return with_candidate(request, tuning.stated | chosen.keys, chosen.env, printable(reason))
 
 
 def _as_measured(plan: Plan, tuning: Tuning, request: Request, resolve: Resolver) -> Plan:
     chosen = tuning.candidate(tuning.chosen)
-    in_force = plan.pins().by_name | plan.env
+    tried, in_force = _as_tried(chosen, tuning, plan.job, request, resolve), plan.pins().by_name | plan.env
+    measured = {name: value for name, value in tried.settings.items() if name in request.pins.by_name}
     replaced = [
         f"{name}={brief(in_force.get(name))}"
-        for name, value in (chosen.keys | chosen.env).items()
+        for name, value in (measured | tuning.stated | chosen.keys | chosen.env).items()
         if in_force.get(name) != value
     ]
     message = f"The tuned file's result of {tuning.date} applies. {tuning.verdict}"
     if replaced:
         message += f" This job has {' '.join(replaced)} in place of what was measured, so its speed may differ."
-    plan = plan.with_findings(note("tuned", printable(message)))
-    return _corrected(plan, request, _ratio(replace(chosen, step_s=tuning.step_s), tuning, plan.job, request, resolve))
+    return _corrected(plan.with_findings(note("tuned", printable(message))), request, _ratio(tuning.step_s, tried))
 
 
 def _corrected_by_layouts(plan: Plan, tuning: Tuning, request: Request, resolve: Resolver) -> Plan:
@@ -174,18 +186,22 @@ def _corrected_by_layouts(plan: Plan, tuning: Tuning, request: Request, resolve:
         return plan
     planned = [setting.of(plan.layout) for setting in SHARDING]
     nearest = max(layouts, key=lambda each: sum(a == b for a, b in zip(each.sharding, planned, strict=True)))
-    if not (plan.predicted.step and (ratio := _ratio(nearest, tuning, plan.job, request, resolve))):
+    ratio = _ratio(nearest.step_s, _as_tried(nearest, tuning, plan.job, request, resolve))
+    if not (plan.predicted.step and ratio):
         return plan
     message = f"In the trials of {tuning.title}, a step took {ratio:.2f} times its estimate. This one is scaled alike."
     return _corrected(plan, request, ratio).with_findings(note("estimate-corrected", printable(message)))
 
 
-def _ratio(candidate: Candidate, tuning: Tuning, job: Job, request: Request, resolve: Resolver) -> float | None:
-    """Divides a measured step by today's estimate of it. The estimate in the file may be an older release's."""
+def _as_tried(candidate: Candidate, tuning: Tuning, job: Job, request: Request, resolve: Resolver) -> Plan:
     nodes, gpus_per_node, batch = tuning.size
     as_tried = replace(job, num_nodes=nodes, gpus_per_node=gpus_per_node, global_batch_size=batch, synthetic_data=True)
-    step = resolve(as_tried, Request(Pins.named(candidate.keys), request.mode)).predicted.step
-    ratio = candidate.step_s / step.step_s if step and candidate.step_s else math.nan
+    return resolve(as_tried, Request(Pins.named(tuning.stated | candidate.keys), request.mode))
+
+
+def _ratio(measured_s: float | None, tried: Plan) -> float | None:
+    """Divides a measured step by today's estimate of it. The estimate in the file may be an older release's."""
+    ratio = measured_s / tried.predicted.step.step_s if tried.predicted.step and measured_s else math.nan
     return ratio if 1e-3 < ratio < 1e3 else None
 
 

@@ -19,12 +19,12 @@ from nemo.lightning.io import IOMixin
 from nemo_overlap.emulator.device import beyond_the_emulator
 from nemo_overlap.graph.apply import hand_to_callback
 from nemo_overlap.graph.pieces import as_list, callbacks_of, require_configs
+from nemo_overlap.mcore.access import class_of, explicit_arguments, get, has, is_a
 from nemo_overlap.plan.estimate.activations import chunks_in_flight
 from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.preflighting.submit import RUN_FOLDER
-from nemo_overlap.training.access import class_of, explicit_arguments, get, has, is_a
 from nemo_overlap.training.starting_point import StartingPoint
 
 STEPS = 2  # Adam's state appears at the end of the first

@@ -11,10 +11,10 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 from nemo_overlap.graph.check import plan_for, read_for_gpu
 from nemo_overlap.graph.late import prepare_for_node
 from nemo_overlap.graph.pieces import require_configs
+from nemo_overlap.mcore.access import class_of, get
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.preflighting.order import Submitted, require_one_gpu
-from nemo_overlap.training.access import class_of, get
 
 RUN_FOLDER = "run"  # in a rank's working folder, which is temporary
 

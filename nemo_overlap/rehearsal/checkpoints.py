@@ -1,11 +1,10 @@
-"""Patches NeMo and Megatron so that they save and load checkpoints on the CPU."""
+"""Patches Megatron so that it saves and loads checkpoints on the CPU."""
 
 from typing import Any
 
 import torch
 from megatron.core import optimizer
 from megatron.core.optimizer import distrib_optimizer
-from nemo.lightning.io import pl as checkpoint_io
 
 
 class _AdamLikeApex(torch.optim.AdamW):
@@ -38,4 +37,3 @@ def install() -> None:
     # With fp32 weights the optimizer's shards are views of the parameters, which it loads in place.
     loader = distrib_optimizer.DistributedOptimizer
     loader.load_state_dict = torch.no_grad()(loader.load_state_dict)
-    checkpoint_io._fix_tensors_device = lambda checkpoint: checkpoint

@@ -8,8 +8,8 @@ from nemo.collections.llm.gpt.model.base import default_layer_spec
 from nemo_overlap.emulator import te_import
 from nemo_overlap.emulator.device import Board
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.rehearsal import gloo, stand_in
-from nemo_overlap.rehearsal.layers import emulated_layer_spec
+from nemo_overlap.rehearsal import cpu_device, gloo
+from nemo_overlap.rehearsal.emulated_spec import emulated_layer_spec
 
 # A Hopper, with room for any rehearsal and as many of them as it asks for.
 _BOARD = Board("emulated", capability=(9, 0), memory_bytes=2**40, count=1024)
@@ -39,4 +39,4 @@ def _install() -> None:
 
     gpu.install(_BOARD, computes=True)
     gloo.install()
-    stand_in.count_communication()
+    cpu_device.count_communication()

@@ -10,35 +10,25 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
-from nemo.collections.llm.gpt.model.base import default_layer_spec
 
 
 def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
     """Returns Megatron's own layers, adjusted for what Transformer Engine's do on a GPU.
 
-    NeMo calls this just before it builds each model chunk, embedding first.
+    The framework calls this just before it builds each model chunk, embedding first.
     """
     torch.manual_seed(seed)
     spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization=config.normalization)
     if config.qk_layernorm:
         attention = spec.submodules.self_attention.submodules
         attention.q_layernorm = attention.k_layernorm = _Norm
-    spec.module, spec.params = _Layer, {"seed": seed}
+    spec.module, spec.params = SeededLayer, {"seed": seed}
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
-    _seed_after_the_layers(config, vp_stage, seed)
+    seed_after_the_layers(config, vp_stage, seed)
     return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, vp_stage), layer_norm=_Norm)
 
 
-def emulated_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
-    """Returns the layers that NeMo gives the GPU job, which start from the weights of a plain rehearsal."""
-    torch.manual_seed(seed)
-    spec = default_layer_spec(config, vp_stage)
-    spec.module, spec.params = _Layer, {"seed": seed}
-    _seed_after_the_layers(config, vp_stage, seed)
-    return spec
-
-
-def _seed_after_the_layers(config: Any, vp_stage: int | None, seed: int) -> None:
+def seed_after_the_layers(config: Any, vp_stage: int | None, seed: int) -> None:
     """Seeds the output layer as the last layer would, in a chunk that has no layer and no embedding."""
     offset = get_transformer_layer_offset(config, vp_stage)
     if offset == config.num_layers:
@@ -60,7 +50,7 @@ class _Norm:
         return norm
 
 
-class _Layer(TransformerLayer):
+class SeededLayer(TransformerLayer):
     """A layer whose first weights depend only on its place in the whole model, and so not on the layout."""
 
     def __init__(self, config: Any, layer_number: int, seed: int, vp_stage: int | None = None, **others: Any) -> None:

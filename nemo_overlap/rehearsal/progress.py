@@ -7,9 +7,9 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import WandbLogger
 
 from nemo_overlap.emulator.device import issued
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.training.callback import CommOverlapCallback
-from nemo_overlap.training.ranks import gather
 
 _NEEDS_THE_EMULATOR = (
     "tensor-parallel overlap (Transformer Engine's userbuffers), FSDP, activation offload and the fused kernels; "

@@ -1,15 +1,7 @@
 """NeMo's trainer, on CPU ranks."""
 
-import ctypes
-import faulthandler
-import multiprocessing
-import os
-import signal
-import socket
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,11 +13,10 @@ from nemo.utils import logging
 
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.rehearsal import stand_in
+from nemo_overlap.rehearsal.forking import become_rank, run_forked
 from nemo_overlap.run_files import write_atomically
 from nemo_overlap.training import folder_lock
 
-_PR_SET_PDEATHSIG = 1
-_STDERR = 2
 _REFUSAL = "refusal"  # a file, since the run's status sees only what the first process raises
 
 
@@ -43,17 +34,12 @@ class RehearsalTrainer(nl.Trainer):
         try:
             with tempfile.TemporaryDirectory() as folder:
                 ranks = [partial(self._become_rank, rank, Path(folder), train) for rank in range(self.num_devices)]
-                _run_forked(ranks, Path(folder, _REFUSAL))
+                run_forked(ranks, Path(folder, _REFUSAL))
         finally:
             folder_lock.release(self)  # this process took it, before there were ranks
 
     def _become_rank(self, rank: int, folder: Path, train: Callable[[], None]) -> None:
-        _end_with_parent()
-        faulthandler.enable(_STDERR)  # or a crash in native code leaves nothing to read
-        os.register_at_fork(after_in_child=_end_with_parent)  # its checkpoint writers, too
-        loopback = socket.if_indextoname(1)
-        os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0", GLOO_SOCKET_IFNAME=loopback)
-        os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning asks for more, and waits for a pool that the fork lost
+        become_rank(rank)
         self.strategy.set_world_ranks()
         self.strategy.store = dist.FileStore(str(folder / "store"), self.num_devices)  # a file opens no port
         try:
@@ -70,37 +56,3 @@ class RehearsalTrainer(nl.Trainer):
         fit()
         dist.barrier()  # a rank that leaves early breaks the others' last exchanges
         dist.destroy_process_group()
-
-
-def _run_forked(ranks: Sequence[Callable[[], None]], refusal: Path | None = None) -> None:
-    processes = [multiprocessing.get_context("fork").Process(target=rank) for rank in ranks]
-    for process in processes:
-        process.start()
-
-    def pass_on(*_: Any) -> None:
-        """Passes SIGTERM on to the ranks. They save before they stop, and this process must outlive them."""
-        for process in processes:
-            process.terminate()
-
-    before = signal.signal(signal.SIGTERM, pass_on)
-    try:
-        # Polled, because a dead rank's own children keep its sentinel open.
-        while True:
-            statuses = [process.exitcode for process in processes]
-            if set(statuses) == {0}:
-                return
-            for rank, status in enumerate(statuses):
-                if status:
-                    why = f"\n{refusal.read_text(encoding='utf-8')}" if refusal and refusal.exists() else ""
-                    raise RuntimeError(f"Rank {rank} of the rehearsal ended with status {status}; see above.{why}")
-            time.sleep(0.05)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-        for process in processes:
-            process.kill()  # any that is left would wait for the failed rank for half an hour
-            process.join()
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

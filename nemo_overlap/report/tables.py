@@ -99,7 +99,7 @@ def headline(report: Report) -> str:
         sentences.append(f"Rank {report.slowest.label} is the slowest: it computes longest.")
     if any(each.device == "cpu" for each in report.ranks):
         sentences.append("A trace without kernels gives times on the CPU, which say nothing of a GPU.")
-    return " ".join([*sentences, *map(tunings.summary, report.tunings)])
+    return " ".join(sentences)
 
 
 def _ms(trace: Breakdown, *seconds: float) -> tuple[str, ...]:

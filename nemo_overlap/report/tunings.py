@@ -19,6 +19,7 @@ class Row:
     gain: float | None  # in speed, over the default's median
     spread: tuple[float, float] | None  # the gains of its slowest and its fastest step
     is_chosen: bool
+    was_dropped: bool  # early, as too slow; it is not drawn, since it would squeeze the others together
     remark: str
 
 
@@ -52,7 +53,8 @@ def rows_of(tuning: Tuning) -> list[Row]:
             if trial.outcome != "measured"
         ]
         remark = " ".join(["chosen."] * is_chosen + troubles)
-        return Row(candidate.name, len(trials), step_s, candidate.estimated_s, gain, spread, is_chosen, remark)
+        dropped = all(trial.outcome == "slow" for trial in trials)
+        return Row(candidate.name, len(trials), step_s, candidate.estimated_s, gain, spread, is_chosen, dropped, remark)
 
     return sorted(map(row, tuning.candidates), key=lambda each: (each.step_s is None, each.step_s or 0))
 
@@ -82,6 +84,7 @@ class Axis:
 @dataclass(frozen=True)
 class Chart:
     title: str
+    summary: str
     rows: list[Row]
     gains: Axis
     seconds: Axis | None  # None where no candidate has both an estimate and a measurement
@@ -89,6 +92,6 @@ class Chart:
 
 def chart_of(tuning: Tuning) -> Chart:
     rows = rows_of(tuning)
-    gains = [0.0, *(gain for row in rows for gain in row.spread or ())]
+    gains = [0.0, *(gain for row in rows if not row.was_dropped for gain in row.spread or ())]
     seconds = [each for row in rows if row.step_s and row.estimated_s for each in (row.step_s, row.estimated_s)]
-    return Chart(tuning.title, rows, Axis.around(gains), Axis.around(seconds) if seconds else None)
+    return Chart(tuning.title, summary(tuning), rows, Axis.around(gains), Axis.around(seconds) if seconds else None)

@@ -8,6 +8,9 @@ from megatron.core import ModelParallelConfig
 from nemo.lightning import MegatronStrategy
 from nemo.utils import logging
 
+from nemo_overlap.mcore import fields, gradient_sync
+from nemo_overlap.mcore.access import explicit_arguments, get
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.node.agreement import Vote, require_agreement
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.run_record import Record
@@ -21,15 +24,12 @@ from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.training import (
     context,
     expert_overlap,
-    fields,
-    gradient_sync,
     optimizer_state,
     ranks,
     recording,
     schedule_fields,
     userbuffers,
 )
-from nemo_overlap.training.access import explicit_arguments, get
 from nemo_overlap.training.configs import NemoConfigs, live_configs, saved_configs
 from nemo_overlap.training.live_plan import BeforeTheTrainer, resolve_live
 from nemo_overlap.training.loss_scale import connect_loss_scale
@@ -131,7 +131,7 @@ class CommOverlapCallback(Callback):
         if self._before.note.has_layout_from_node and self._before.node is None:
             report = warning if plan.job.rehearsal else error  # nothing in a rehearsal depends on a GPU
             findings.append(report("plugin-missing", f"{plan.job.recipe or 'The recipe'} {_FORGOT_PLUGIN}"))
-        require_agreement(ranks.gather(Vote.of(plan)))
+        require_agreement(gather(Vote.of(plan)))
         raise_errors(findings)
 
         if self.plan is None or self.plan.fingerprint != plan.fingerprint:
@@ -257,7 +257,7 @@ def _log_warnings(findings: list[Finding]) -> None:
 def _repair_gradient_sync(plan: Plan, chunks: Any) -> None:
     overlap = plan.overlap
     if overlap.overlap_grad_reduce and overlap.defer_embedding_wgrad_compute:
-        gradient_sync.hold_deferred_bucket(chunks[-1])
+        gradient_sync.hold_deferred_bucket(chunks[-1].module)
     # Expert overlap's schedule starts no aligned reduction while chunk 0 runs, which is when chunk 1's is due.
     if overlap.overlap_grad_reduce and overlap.align_param_gather and not overlap.ep_overlap:
         gradient_sync.align_gradient_reduction(chunks)

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from nemo_overlap.mcore.access import explicit_arguments, get, has
+from nemo_overlap.mcore.configs import as_json
 from nemo_overlap.node.run_record import Record
 from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.resume import START_ANOTHER
 from nemo_overlap.training import data_order
-from nemo_overlap.training.access import explicit_arguments, get, has
 from nemo_overlap.training.configs import NemoConfigs
-from nemo_overlap.training.observe import as_json
 from nemo_overlap.training.starting_point import tokenizer_signature
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "gated_mlp", "experts", "tied_embeddings")

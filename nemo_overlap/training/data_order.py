@@ -11,10 +11,10 @@ from typing import Any
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from nemo.collections.llm import PreTrainingDataModule
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.node.hosts import name_some
 from nemo_overlap.node.run_record import Record
 from nemo_overlap.plan.findings import Finding, warning
-from nemo_overlap.training.access import get
 
 RECORD_KEY = "data_order"
 EARLIER_KEY = "earlier_data_orders"

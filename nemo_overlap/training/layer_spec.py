@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from nemo.collections.llm.gpt.model import base as gpt
 from nemo.collections.llm.t5.model import t5
 
-from nemo_overlap.training.access import explicit_arguments, get
+from nemo_overlap.mcore.access import explicit_arguments, get
 
 _MAKE_LOCAL_LAYERS = (get_gpt_layer_local_spec, gpt.local_layer_spec, t5.local_layer_spec)
 _KNOWN_PACKAGES = ("nemo", "megatron", "nemo_overlap")

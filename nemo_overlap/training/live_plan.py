@@ -12,6 +12,9 @@ import torch
 import yaml
 from nemo.utils import AppState
 
+from nemo_overlap.mcore.access import get
+from nemo_overlap.mcore.fields import read_layout
+from nemo_overlap.mcore.ranks import gather, split_tp_group
 from nemo_overlap.node.checkpoints import folder_of, step_of
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import node_name, probe
@@ -34,11 +37,9 @@ from nemo_overlap.plan.resume import resolve_resumed
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.schedule import schedule_pins
 from nemo_overlap.plan.rules.variables import CONNECTIONS
-from nemo_overlap.training import context, data_order, ranks
-from nemo_overlap.training.access import get
+from nemo_overlap.training import context, data_order
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.continuity import continuity_findings
-from nemo_overlap.training.fields import read_layout
 from nemo_overlap.training.observe import amend_job, read_global_batch_size, read_job
 from nemo_overlap.training.plan_changes import differences, with_planned_reasons
 from nemo_overlap.training.recipe_note import RecipeNote
@@ -82,7 +83,7 @@ def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: Bef
         request = request.with_fallbacks(stock_size)
 
     hardware, fabric = _inspect_hardware(node, job)
-    split = ranks.split_tp_group(ranks.gather((node_name(), fabric)), observed[Layout.tp])
+    split = split_tp_group(gather((node_name(), fabric)), observed[Layout.tp])
     plan = resolve_resumed(job, replace(hardware, split_tp_group=split), request, resume_state)
     if applied:
         plan = plan.with_findings(*differences(applied, plan))

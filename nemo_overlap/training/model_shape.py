@@ -1,16 +1,14 @@
 """Reads a model's shape off NeMo's config, in a recipe or in the live trainer."""
 
 import math
-from dataclasses import replace
-from itertools import takewhile
-from typing import Any
 
 from nemo.collections import llm
 from nemo.collections.llm.gpt.model.base import gpt_forward_step
 
+from nemo_overlap.mcore.access import get, is_a
+from nemo_overlap.mcore.model_shape import shape_of
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.model import Model
-from nemo_overlap.training.access import get, is_a
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.layer_spec import builds_layers_alike
 
@@ -20,65 +18,8 @@ _DEFAULT_VOCAB = 50304
 
 def read_model(configs: NemoConfigs) -> Model:
     config = configs.config
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    plain = Model(
-        layers=config.num_layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=get(config, "num_query_groups", heads),
-        ffn=get(config, "ffn_hidden_size", 4 * hidden),
-        vocab=get(config, "vocab_size") or _padded_default_vocab(configs),
-        gated_mlp=get(config, "gated_linear_unit", False),
-        tied_embeddings=get(config, "share_embeddings_and_output_weights", False),
-        head_dim=get(config, "kv_channels", hidden // max(heads, 1)),
-        is_standard_transformer=_is_standard_transformer(configs),
-        prediction_layers=get(config, "mtp_num_layers", 0),
-    )
-    return _with_window(_with_latent_attention(_with_experts(plain, config), config), config)
-
-
-def _with_experts(model: Model, config: Any) -> Model:
-    if not (experts := get(config, "num_moe_experts")):
-        return model
-    pattern = 1 if builds_layers_alike(config) else get(config, "moe_layer_freq", 1)
-    if isinstance(pattern, int):
-        pattern = [layer % max(pattern, 1) == 0 for layer in range(model.layers)]
-    dense = [not has_experts for has_experts in pattern[: model.layers]]
-    return replace(
-        model,
-        experts=experts,
-        experts_per_token=get(config, "moe_router_topk", 0),
-        ffn=get(config, "moe_ffn_hidden_size", model.ffn),
-        shared_ffn=get(config, "moe_shared_expert_intermediate_size", 0),
-        dense_layers=sum(dense),
-        leading_dense_layers=sum(takewhile(bool, dense)),
-        dense_ffn=model.ffn if any(dense) else 0,
-    )
-
-
-def _with_latent_attention(model: Model, config: Any) -> Model:
-    if not get(config, "multi_latent_attention"):
-        return model
-    return replace(
-        model,
-        kv_heads=model.heads,
-        head_dim=get(config, "qk_head_dim", model.head_dim),
-        kv_rank=get(config, "kv_lora_rank", 0),
-        q_rank=get(config, "q_lora_rank", 0),
-        rope_dim=get(config, "qk_pos_emb_head_dim", 0),
-        value_dim=get(config, "v_head_dim", 0),
-    )
-
-
-def _with_window(model: Model, config: Any) -> Model:
-    window, pattern = get(config, "window_size"), get(config, "window_attn_skip_freq")
-    if not isinstance(window, list | tuple) or window[0] < 0:
-        return model
-    if isinstance(pattern, list):
-        windowed = sum(map(bool, pattern[: model.layers]))
-    else:  # every so-manieth layer sees the whole sequence
-        windowed = model.layers - (model.layers // pattern if pattern else 0)
-    return replace(model, window=window[0], windowed_layers=windowed)
+    vocab = get(config, "vocab_size") or _padded_default_vocab(configs)
+    return shape_of(config, vocab, _is_standard_transformer(configs), builds_layers_alike(config))
 
 
 def _is_standard_transformer(configs: NemoConfigs) -> bool:

@@ -1,22 +1,20 @@
 """Reads a job off NeMo's configs, in a recipe or in the live trainer."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
-from enum import Enum
+from dataclasses import replace
 from typing import Any
 
 import fiddle as fdl
 from nemo.collections import llm
 
-from nemo_overlap.plan.records.hardware import Precision
+from nemo_overlap.mcore.access import class_of, explicit_arguments, get, is_a
+from nemo_overlap.mcore.configs import read_micro_batch_size, sampler_of
+from nemo_overlap.mcore.observed import read_observed, read_precision
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.observed_config import ObservedConfig, RecipeSettings
-from nemo_overlap.training.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.layer_spec import has_local_layers
 from nemo_overlap.training.model_shape import read_model
-
-_BY_FP8_RECIPE: dict[str, Precision] = {"tensorwise": "fp8_current", "blockwise": "fp8_block", "mxfp8": "mxfp8"}
 
 
 def read_job(configs: NemoConfigs, num_nodes: int, gpus_per_node: int, adapters: Any) -> Job:
@@ -36,7 +34,7 @@ def amend_job(job: Job, configs: NemoConfigs, adapters: Any) -> Job:
         model=replace(read_model(configs), ends_count_as_layers=job.model.ends_count_as_layers),
         seq_length=_read_seq_length(configs),
         model_seq_length=get(configs.config, "seq_length"),
-        precision=_read_precision(configs),
+        precision=read_precision(configs),
         grad_reduce_in_fp32=get(configs.owner_of(in_fp32), in_fp32, False),
         adapters=bool(adapters),
         adapter_rank=get(adapters, "dim") if targets else 0,
@@ -50,31 +48,13 @@ def amend_job(job: Job, configs: NemoConfigs, adapters: Any) -> Job:
 
 
 def read_global_batch_size(configs: NemoConfigs, gpus: int) -> int:
-    stated = get(_sampler(configs), "global_batch_size") or get(configs.data, "global_batch_size")
+    stated = get(sampler_of(configs), "global_batch_size") or get(configs.data, "global_batch_size")
     size: int = read_micro_batch_size(configs) * gpus if stated is None else stated
     return size
 
 
-def read_micro_batch_size(configs: NemoConfigs) -> int:
-    size: int = get(_sampler(configs), "micro_batch_size") or get(configs.data, "micro_batch_size", 1)
-    return size
-
-
-def as_json(value: Any) -> Any:
-    """Converts a value to what JSON can hold, since the boot stage has none of NeMo's types."""
-    if isinstance(value, Enum):
-        return value.name
-    if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
-    return value if value is None or isinstance(value, bool | int | float | str) else str(value)
-
-
-def _sampler(configs: NemoConfigs) -> Any:
-    return get(configs.strategy, "data_sampler") or get(configs.data, "data_sampler")
-
-
 def _read_seq_length(configs: NemoConfigs) -> int:
-    of_data = get(_sampler(configs), "seq_len") or get(configs.data, "seq_length")
+    of_data = get(sampler_of(configs), "seq_len") or get(configs.data, "seq_length")
     length: int = of_data or get(configs.config, "seq_length")
     return length
 
@@ -84,10 +64,7 @@ def _names_megatrons_ddp(strategy: Any) -> bool:
 
 
 def _read_config(configs: NemoConfigs) -> ObservedConfig:
-    names = [field.name for field in fields(ObservedConfig)]
-    config = ObservedConfig(**{name: as_json(get(configs.owner_of(name), name)) for name in names})
-    distributed = get(configs.optimizer, "use_distributed_optimizer", configs.optimizer is None)
-    config = replace(config, use_distributed_optimizer=distributed)
+    config = read_observed(configs)
     if isinstance(configs.config, fdl.Buildable):  # its default only says whether the login node has Apex
         fuses = explicit_arguments(configs.config).get(RecipeSettings.gradient_accumulation_fusion.name)
         config = replace(config, gradient_accumulation_fusion=fuses)
@@ -101,18 +78,6 @@ def _lora_targets(adapters: Any) -> list[str] | None:
     if class_of(adapters) is not llm.peft.LoRA:
         return None
     return sorted({str(target).rpartition(".")[2].strip("*") for target in get(adapters, "target_modules", ())})
-
-
-def _read_precision(configs: NemoConfigs) -> Precision:
-    source = configs.precision or configs.config
-    if get(source, "fp8"):
-        return _BY_FP8_RECIPE.get(as_json(get(source, "fp8_recipe")), "fp8")
-    if get(source, "fp4"):
-        return "nvfp4"
-    named = str(get(source, "precision", ""))  # the plugin's argument; built objects have the two flags
-    if get(source, "bf16") or named.startswith("bf16"):
-        return "bf16"
-    return "fp16" if get(source, "fp16") or "16" in named else "fp32"
 
 
 def _option(options: Any, name: str) -> Any:

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.training.access import get
 from nemo_overlap.training.resharding import make_reshardable
 
 _LOAD = "_set_main_param_and_optimizer_states"

@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import Callback
 from nemo.utils import AppState, logging
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.plan.findings import JobError, error, warning
 from nemo_overlap.plan.parsing.values import expand_spans, spans
-from nemo_overlap.training.ranks import gather
 
 _DEFAULT_RANKS = 8  # a trace of a large model takes hundreds of MB for each rank
 

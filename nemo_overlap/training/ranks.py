@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
@@ -17,18 +17,8 @@ from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.hosts import expected_nodes, name_some
 from nemo_overlap.plan.findings import JobError, error
 
-_T = TypeVar("_T")
 _TIME_TO_REPORT_S = 15
 _WAY_OUT = "Leave a bad node out with the executor's exclude. If it is only slow, raise startup_timeout_s."
-
-
-def gather(value: _T) -> list[_T]:
-    """Returns every rank's value, in the order of the ranks."""
-    if not dist.is_initialized():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def agree_before_groups(vote: Vote, timeout_s: int) -> None:
@@ -101,12 +91,3 @@ def rendezvous(timeout_s: int) -> tuple[Any, int, int] | None:
         message = f"Rank 0, on {launcher.main_address}, did not answer on port {launcher.main_port} in {timeout_s} s."
         raise JobError(error("node-missing", f"{message} {_WAY_OUT}")) from None
     return dist.PrefixStore("nemo_overlap", store), rank, world_size
-
-
-def split_tp_group(places: list[tuple[str, str | None]], tp: int) -> str | None:
-    """Names the nodes of the first TP group that NVLink does not join, given each rank's node and NVLink fabric."""
-    for first in range(0, len(places), tp):
-        nodes, fabrics = map(set, zip(*places[first : first + tp], strict=True))
-        if len(nodes) > 1 and (len(fabrics) > 1 or None in fabrics):
-            return ", ".join(sorted(map(str, nodes)))
-    return None

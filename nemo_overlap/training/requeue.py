@@ -17,9 +17,8 @@ from lightning.pytorch.callbacks import Callback
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from nemo.utils import logging
 
-from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
+from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
 
-DEADLINE_VARIABLE = "NEMO_OVERLAP_DEADLINE"  # when the job's time is up, in seconds since the epoch
 _GO_ON, _OUT_OF_TIME, _TERMINATED = 0, 1, 2  # the largest of the ranks' causes counts
 _shielding = False
 

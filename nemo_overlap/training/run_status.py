@@ -15,12 +15,12 @@ from lightning.pytorch.callbacks import Callback
 from megatron.core import parallel_state
 from nemo.utils import AppState, logging
 
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.node.attempts import HEARTBEAT_S, Attempt, Failure, Places, Progress, begin_attempt
 from nemo_overlap.node.failure_kinds import VICTIMS, kind_of
 from nemo_overlap.node.probe import node_name
 from nemo_overlap.plan.findings import warning
 from nemo_overlap.training.profiling import run_folder
-from nemo_overlap.training.ranks import gather
 from nemo_overlap.training.throughput import Throughput
 
 _BETWEEN_WRITES_S = 2

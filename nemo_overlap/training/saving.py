@@ -12,11 +12,12 @@ from nemo import lightning as nl
 from nemo.lightning.ckpt_utils import ckpt_to_dir
 from nemo.utils import logging
 
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.node import retention
 from nemo_overlap.node.checkpoints import folder_of
 from nemo_overlap.node.going_back import set_aside_after
 from nemo_overlap.plan.findings import JobError, error, note, warning
-from nemo_overlap.training import folder_lock, ranks
+from nemo_overlap.training import folder_lock
 from nemo_overlap.training.seeding import Seeded
 
 
@@ -50,7 +51,7 @@ class SaveByStep(nl.ModelCheckpoint):
         self._deleter: ThreadPoolExecutor | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if len(seen := set(ranks.gather(folder_of(trainer.ckpt_path or "nothing").name))) > 1:
+        if len(seen := set(gather(folder_of(trainer.ckpt_path or "nothing").name))) > 1:
             names = " and ".join(sorted(seen))
             message = f"The ranks would resume from {names}. Put dir on a file system that all nodes share."
             raise JobError(error("checkpoints-differ", message))

@@ -5,12 +5,12 @@ from typing import Any
 import fiddle as fdl
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
 
+from nemo_overlap.mcore.access import class_of, get, has
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import parse_keys
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins, Why
 from nemo_overlap.plan.records.schedule import VALIDATION_INTERVAL, Schedule, Shape
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
-from nemo_overlap.training.access import class_of, get, has
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.schedulers import WarmupStableDecay
 

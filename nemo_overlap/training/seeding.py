@@ -15,10 +15,11 @@ from megatron.core.num_microbatches_calculator import get_micro_batch_size
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from nemo.utils import logging
 
+from nemo_overlap.mcore.access import get
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.node.checkpoints import folder_of, step_of
 from nemo_overlap.plan.findings import warning
-from nemo_overlap.training import random_state, ranks
-from nemo_overlap.training.access import get
+from nemo_overlap.training import random_state
 
 # Beside a checkpoint's `weights`, where NeMo does not look. Each of thousands of ranks reads only its own member.
 STATE_FILE = "random_state.zip"
@@ -54,7 +55,7 @@ class Seeded(Callback):
 
     def save(self, trainer: Any, checkpoint: Path) -> None:
         """Writes every rank's streams into a checkpoint that is being saved. Collective over all ranks."""
-        states = ranks.gather(random_state.capture())
+        states = gather(random_state.capture())
         if trainer.is_global_zero:
             checkpoint.mkdir(parents=True, exist_ok=True)
             with zipfile.ZipFile(checkpoint / STATE_FILE, "w") as archive:

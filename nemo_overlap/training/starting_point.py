@@ -7,8 +7,8 @@ from lightning.pytorch.callbacks import Callback
 from nemo.lightning import io
 from nemo.lightning.base import NEMO_MODELS_CACHE
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.training.access import get
 
 _PROBE_TEXT = "The same text must give the same tokens: 12 345.6, café, 你好\n\tend"
 _SHAPE = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups")

@@ -12,7 +12,7 @@ import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
-from nemo_overlap.training import ranks
+from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.training.boxes import Box
 
 _IN_BUCKETS = "dp_reshardable"  # Megatron's name for the format
@@ -89,7 +89,7 @@ def build_index(optimizers: list[Any], states: list[Any], pieces: dict[Any, list
         own = StateIndex(
             places, {name: states[0][name].key for name in ("optimizer", "grad_scaler") if name in states[0]}
         )
-    gathered = ranks.gather(own)
+    gathered = gather(own)
     indices = [index for index in gathered if index]
     if len(indices) < len(gathered):
         return None

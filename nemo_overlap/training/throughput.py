@@ -14,13 +14,13 @@ from lightning.pytorch.callbacks import Callback
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 from nemo.utils import logging
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.plan.estimate.flops import model_flops_per_token, peak_tflops
 from nemo_overlap.plan.findings import warning
 from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu, identify
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.run_files import OUTCOME_FILE, write_atomically
-from nemo_overlap.training.access import get
 from nemo_overlap.training.callback import CommOverlapCallback
 from nemo_overlap.training.configs import live_configs
 from nemo_overlap.training.observe import read_job

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from nemo_overlap.plan.parsing.values import positive
 from nemo_overlap.plan.records.hardware import GPUS, Hardware
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.plan.records.tuned_file import Queued
 from nemo_overlap.plan.records.tuning import Tuning
 from nemo_overlap.plan.resolve import rehearsal_hardware, resolve_before_launch
 from nemo_overlap.plugins.perf_env import PerfEnvPlugin, review
@@ -58,7 +58,7 @@ def tune(
     """
     require_tunable(recipe)
     minutes, file, plugin = _budget(minutes), OutFile(out), plugin or PerfEnvPlugin()
-    executor = _own_copy(executor) if executor else locally.executor_for(read_recipe(recipe, Pins()).job)
+    executor = _own_copy(executor) if executor else locally.executor_for(read_recipe(recipe, Pins()).job, dryrun)
     task, findings = _real_task(recipe, executor, plugin)
     preview = _preview(task, minutes, findings)
     assert task.job
@@ -74,30 +74,33 @@ def tune(
         of_a_trial = (each for each in plugin.preview(trial, executor).findings if each not in preview.findings)
         preview = replace(preview, findings=(*preview.findings, *(each for each in of_a_trial if each.level != "note")))
     raise_errors(preview.findings)
+    file.require_writable()
     if dryrun:
         return preview
     print_findings(preview.findings)
-    file.require_writable()
     if not is_slurm:
         return locally.conduct(trial, executor, plugin, order, file, _say)
 
     if queued:
         _say(f"Following Slurm job {queued.job_id}, which was submitted for this tuning before.")
-        tuning = on_slurm.Follower(executor.tunnel, queued, file, _say).follow()
-        if tuning and tuning.state != "running":
-            return tuning
-    return _submit_and_follow(trial, executor, plugin, replace(order, earlier=file.unfinished(asked)), file, _say)
+        follower = on_slurm.Follower(executor.tunnel, queued, file, _say)
+        had_ended, tuning = follower.has_ended(), follower.follow()
+        if not had_ended or (tuning and tuning.state != "running"):  # a job that is cancelled now must stay so
+            return _begun(tuning, queued)
+    return _submit_and_follow(trial, executor, plugin, replace(order, earlier=file.unfinished(asked)), file)
 
 
-def _submit_and_follow(
-    trial: Any, executor: Any, plugin: Any, order: Order, file: OutFile, say: Callable[[str], None]
-) -> Tuning:
+def _submit_and_follow(trial: Any, executor: Any, plugin: Any, order: Order, file: OutFile) -> Tuning:
     on_slurm.prepare(executor, order)
     job = on_slurm.submit(trial, executor, plugin, order)
     file.note(job)
-    say(f"The tuning is Slurm job {job.job_id}, and its trials' logs will be in {job.folder}")
-    say(f"It goes on without this command, which finds it again. To end it: scancel {job.job_id}")
-    if tuning := on_slurm.Follower(executor.tunnel, job, file, say).follow():
+    _say(f"The tuning is Slurm job {job.job_id}, and its trials' logs will be in {job.folder}")
+    _say(f"It goes on without this command, which finds it again. To end it: scancel {job.job_id}")
+    return _begun(on_slurm.Follower(executor.tunnel, job, file, _say).follow(), job)
+
+
+def _begun(tuning: Tuning | None, job: Queued) -> Tuning:
+    if tuning:
         return tuning
     message = f"Slurm job {job.job_id} ended before the tuning began. Its logs are in {Path(job.folder).parent}."
     raise JobError(error("not-queued", message))
@@ -105,11 +108,12 @@ def _submit_and_follow(
 
 def _budget(minutes: Any) -> float:
     try:
-        if (budget := positive(minutes)) > _LONGEST_MINUTES:
-            raise ValueError(f"must be at most {_LONGEST_MINUTES:,}, which is a week")
-    except ValueError as rule:
-        raise JobError(error("bad-budget", f"minutes={minutes!r:.40}: it {rule}.")) from None
-    return budget
+        if (budget := positive(minutes)) <= _LONGEST_MINUTES:
+            return budget
+    except ValueError:
+        pass
+    message = f"minutes={minutes!r:.40} must be a number above 0 and up to {_LONGEST_MINUTES:,}, such as 180."
+    raise JobError(error("bad-budget", message))
 
 
 def _own_copy(executor: Any) -> Any:

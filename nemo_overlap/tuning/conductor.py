@@ -12,7 +12,9 @@ from nemo_overlap.node.boot import inspect_node
 from nemo_overlap.node.handoff import Submission
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.measured import with_candidate
+from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.records.tuning import DEFAULT, Candidate, Stage, Trial, Tuning, work_of
 from nemo_overlap.tuning import losses
 from nemo_overlap.tuning.launchers import LOG_FILE, Launcher
@@ -60,6 +62,8 @@ class Conductor:
         sizes = job.num_nodes, job.gpus_per_node, job.global_batch_size
         work = work_of(self._space.untuned.job)
         self._begun = Tuning(job.recipe, work, hardware.gpu.key, *sizes, library_versions(), "", asked=order.asked)
+        stated = order.task.request.pins.only(settings_of(OverlapSettings)).without_none().by_name
+        self._begun = replace(self._begun, stated=stated)
         earlier = next((each for each in order.earlier.tunings if each.is_of_the_same_job(self._begun)), self._begun)
         self._candidates = {each.name: each for each in earlier.candidates}
         self.trials = list(earlier.trials)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ import psutil
 from nemo_overlap.node.handoff import JOB_VARIABLE
 
 LOG_FILE = "log.txt"  # in the trial's folder
+_TO_ANSWER_S = 180  # twice what it allows a trial to stop in
 ORDER_MARK = "nemo-overlap-order:"
 
 
@@ -45,8 +47,8 @@ class BatchScript:
 
     def _ask(self, order: str) -> str:
         print(ORDER_MARK, order, flush=True)
-        if not (answer := sys.stdin.readline()):
-            sys.exit("nemo-overlap: the batch script has ended, and with it the tuning.")
+        if not (select.select([sys.stdin], [], [], _TO_ANSWER_S)[0] and (answer := sys.stdin.readline())):
+            sys.exit("nemo-overlap: the batch script does not answer, so the tuning ends.")
         return answer.strip()
 
 

@@ -22,13 +22,16 @@ from nemo_overlap.tuning.order import Order
 from nemo_overlap.tuning.out_file import OutFile
 
 
-def executor_for(job: Job) -> Any:
+def executor_for(job: Job, dryrun: bool) -> Any:
     """Makes the executor of a tuning that names none: a rank for each GPU. A rehearsal forks its own."""
     if job.rehearsal:
         return run.LocalExecutor(env_vars={"PYTHONWARNINGS": "ignore"})
     try:
         return run.LocalExecutor(ntasks_per_node=probe().count, launcher="torchrun")
     except JobError as problem:
+        if dryrun:  # of a job as large as its keys say
+            size = dict(nodes=job.num_nodes, ntasks_per_node=job.gpus_per_node)
+            return run.SlurmExecutor(account="none", exclusive=True, mem="0", time="0", **size)
         message = (
             f"This machine has no GPU to tune on. {problem.findings[0].message} Name an executor from workspace.py"
         )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from nemo_overlap.tuning.out_file import OutFile
 
 SPARE_MINUTES = 5  # in the job's time limit, to start the tuner's container and to end the last trial
 _POLL_S = 5
+_OF_THE_STREAMS = re.compile(r"--(label|output|error|input|unbuffered|pty)(=.*)?|-[lu]|-[oei].*")
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")
 
 # This takes the place of the job's one srun. The tuner is a step beside the trials, with the same options, so that it
@@ -36,12 +38,13 @@ srun() {{
             "python "*"/{shipping.FOLDER} "*) tuner=(python "$2/{shipping.TUNER}") ;;
             "python -m nemo_overlap.node.boot") tuner=(python -m nemo_overlap.tuning.in_allocation) ;;
             "--output "*) log=${{2//%j/$SLURM_JOB_ID}}; shift 2 ;;
+            "--error "*) shift 2 ;;
             *) options+=("$1"); shift ;;
         esac
     done
     if [ -z "$tuner" ]; then command srun --output "$log" "${{options[@]}}"; return; fi
     coproc TUNER {{
-        unset SLURM_UNBUFFEREDIO
+        unset SLURM_UNBUFFEREDIO SLURM_LABELIO
         exec srun "${{options[@]}}" --nodes=1 --ntasks=1 --ntasks-per-node=1 --overlap "${{tuner[@]}}" 2>> "$log"
     }}
     tuner=$TUNER_PID
@@ -83,6 +86,13 @@ def prepare(executor: Any, order: Order) -> None:
     if task.launcher == "ft":
         message = "ft_launcher would restart a failed trial's ranks by itself. Tune with launcher=None or 'torchrun'."
         raise JobError(error("not-tunable", message))
+    if streams := [word for word in map(str, executor.srun_args or ()) if _OF_THE_STREAMS.fullmatch(word)]:
+        message = (
+            f"A tuning needs srun's input and output for itself, and writes a log for each trial. Remove {streams[0]}"
+        )
+        raise JobError(error("not-tunable", f"{message} from the srun_args of the executor that you tune with."))
+    if array := task.on_sbatch("array"):
+        raise JobError(error("not-tunable", f"With {array.source}, several tuners would share one folder. Remove it."))
     limit = task.on_sbatch("time")
     if limit and 0 < seconds_of(limit.value) < 60 * minutes:
         most = seconds_of(limit.value) // 60 - SPARE_MINUTES
@@ -124,6 +134,9 @@ class Follower:
         self._tunnel, self._job, self._out, self._say = tunnel, job, out, say
         self._lines_shown = 0
         self._tuning: Tuning | None = None
+
+    def has_ended(self) -> bool:
+        return self._state() in _ENDED
 
     def follow(self) -> Tuning | None:
         """Returns what the job has saved by the time that it ends. After each trial, that is in the user's file."""

@@ -1,5 +1,6 @@
 """The user's file of results. It may hold others, also of a tuning that runs at the same time."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +23,13 @@ class OutFile:
     def unfinished(self, asked: str) -> TunedFile:
         """Returns what this request has measured without finishing, the latest first."""
         tunings = reversed(self.read().tunings)
-        return TunedFile([each for each in tunings if each.asked == asked and each.state != "finished"])
+        return TunedFile([_to_go_on_with(each) for each in tunings if each.asked == asked and each.state != "finished"])
 
     def require_writable(self) -> None:
-        self._change(lambda tuned: tuned)
+        try:
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+        except OSError as problem:
+            raise self._unwritable(problem) from None
 
     def add(self, tuning: Tuning) -> None:
         self._change(lambda tuned: tuned.with_tuning(tuning))
@@ -40,7 +44,16 @@ class OutFile:
         try:
             write_atomically(self.path, str(change(self.read())))
         except OSError as problem:
-            message = (
-                f"Cannot write {str(self.path)!r}: {problem.strerror}. Name a file in a folder that you can write."
-            )
-            raise JobError(error("bad-file", message)) from None
+            raise self._unwritable(problem) from None
+
+    def _unwritable(self, problem: OSError) -> JobError:
+        message = f"Cannot write {str(self.path)!r}: {problem.strerror}. Name a file in a folder that you can write."
+        return JobError(error("bad-file", message))
+
+
+def _to_go_on_with(tuning: Tuning) -> Tuning:
+    """Forgets the trials that failed together with the default, since their candidates were not to blame."""
+    trials = list(tuning.trials)
+    while tuning.state == "failed" and trials and trials[-1].broke:
+        trials.pop()
+    return replace(tuning, trials=trials)

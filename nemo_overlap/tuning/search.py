@@ -20,6 +20,7 @@ FIRST_TRIALS = 2  # of the default, which give the reference for the loss and a 
 FEWEST_PAIRS, MOST_PAIRS = 3, 20
 _MOST_ROUNDS = 6
 _MOST_FAILURES = 2  # of a candidate that is needed; one may be the cluster's fault
+_IN_A_ROW = 3
 _TO_DROP, _TO_LEAD, _TO_ADOPT = 0.97, 0.97, 0.6  # one-sided confidences of the screening
 _TO_REPLACE, _TO_GIVE_UP = 0.996, 0.99  # at each look at the repeats, of which there are many
 _WORTH_A_REPEAT = 0.02  # the least gain that a candidate must still be capable of
@@ -53,6 +54,10 @@ class Verdict(NamedTuple):
     gain_interval: tuple[float, ...] = ()
 
 
+class _ClusterFails(Exception):
+    """The default no longer trains."""
+
+
 class Search:
     """Holds no state but the bench's trials, so that it goes on from any of them."""
 
@@ -67,11 +72,27 @@ class Search:
             failures = self._trials_of(self._default)
             cause = failures[-1].cause if failures else "The budget ended before its first trial did. Raise it."
             return Verdict("failed", self._default, f"The default did not train, so there is nothing to beat. {cause}")
-        challenger = challenger or self._screen()
-        if challenger.name == self._default.name:
-            tried = len({trial.candidate for trial in self._bench.trials}) - 1
-            return self._keep(f"Of {tried} other candidate(s) that ran, none was faster beyond the noise.")
-        return self._confirm(challenger)
+        try:
+            challenger = challenger or self._screen()
+            if challenger.name != self._default.name:
+                return self._confirm(challenger)
+        except _ClusterFails as failure:
+            words = f"The default has stopped training, so a node may have gone bad. {failure}"
+            return Verdict("failed", self._default, f"{words} The same command goes on from before the failures.")
+        others = [trial for trial in self._bench.trials if trial.candidate != self._default.name]
+        timed = {trial.candidate for trial in others if trial.is_timed}
+        failed = {trial.candidate for trial in others} - timed
+        reason = f"Of {len(timed)} other candidate(s) that were timed, none was faster beyond the noise."
+        return self._keep(f"{reason} {len(failed)} more failed or were thrown out." if failed else reason)
+
+    def _try(self, candidate: Candidate, stage: Stage, hopeless_s: float = math.inf) -> None:
+        """Runs a trial. After several failures in a row, the default shows whether the candidates are to blame."""
+        self._bench.run(candidate, stage, hopeless_s)
+        latest = self._bench.trials[-_IN_A_ROW:]
+        if stage == "screening" and len(latest) == _IN_A_ROW and all(trial.broke for trial in latest):
+            self._bench.run(self._default, stage, math.inf)
+            if (last := self._bench.trials[-1]).broke and last.candidate == self._default.name:
+                raise _ClusterFails(last.cause)
 
     def _establish_default(self) -> bool:
         earlier_failures = len(self._trials_of(self._default)) - len(self._times(self._default))
@@ -108,7 +129,7 @@ class Search:
                 leader = min(filter(self._times, (best, *others)), key=self._mean)
                 if self._has_time_for(1 if leader is self._default else 1 + self._kept_for_repeats):
                     hopeless_s = math.exp(self._mean(best) + _HOPELESS + 3 * self._noise()[0])
-                    self._bench.run(each, "screening", math.inf if each is best else hopeless_s)
+                    self._try(each, "screening", math.inf if each is best else hopeless_s)
             others = [each for each in others if self._is_sound(each)]
             leader = min((best, *others), key=self._mean)
             others = [each for each in others if each is leader or self._may_beat(each, leader)]
@@ -141,8 +162,14 @@ class Search:
         return math.sqrt(squares / max(1, freedom)), freedom
 
     def _confirm(self, challenger: Candidate) -> Verdict:
+        earlier = sum(trial.stage == "confirmation" for trial in self._bench.trials)
         while True:
             repeats = [trial for trial in self._bench.trials if trial.stage == "confirmation"]
+            of_default = [
+                each for each in repeats[earlier:] if each.candidate == self._default.name and not each.is_timed
+            ]
+            if len(of_default) >= _MOST_FAILURES:
+                raise _ClusterFails(of_default[-1].cause)
             failures = [each for each in self._trials_of(challenger) if each.outcome != "measured"]
             if len(failures) >= _MOST_FAILURES or any(trial.outcome == "departed" for trial in failures):
                 return self._keep(f"The best candidate, {challenger.name}, failed in its repeats. {failures[-1].cause}")
@@ -157,7 +184,7 @@ class Search:
             if is_futile or len(gains) >= MOST_PAIRS or not self._has_time_for(2):
                 break
             for each in (self._default, challenger)[:: -1 if len(gains) % 2 else 1]:  # so that a drift favours neither
-                self._bench.run(each, "confirmation", math.inf)
+                self._try(each, "confirmation")
         if len(gains) < 2:
             return self._keep(f"The best candidate, {challenger.name}, had no time for its repeats.")
         kept = self._keep(f"The best candidate, {challenger.name}, is {_in_words(gains)}, which does not show a gain.")

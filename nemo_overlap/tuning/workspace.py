@@ -12,8 +12,8 @@ from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.tuning.locally import executor_for
 
 
-def local_executor(recipe: Any) -> Any:
-    return executor_for(read_recipe(recipe, Pins()).job)
+def local_executor(recipe: Any, dryrun: bool) -> Any:
+    return executor_for(read_recipe(recipe, Pins()).job, dryrun)
 
 
 def named_executor(name: str, nodes: int | None) -> Any:

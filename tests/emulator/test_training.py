@@ -9,10 +9,11 @@ import pytest
 from nemo.collections.llm.gpt.model.base import default_layer_spec
 
 from nemo_overlap import JobError, recipes
+from nemo_overlap.mcore import gradient_sync
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.search import layout_choice
 from nemo_overlap.recipes import gpt3_175b_perf, llama3_8b_perf, llama3_70b_perf, mixtral_8x7b_perf, nemotron3_8b_perf
-from nemo_overlap.training import gradient_sync, optimizer_state
+from nemo_overlap.training import optimizer_state
 from tests.support.commands import ROOT, command
 from tests.support.emulated import in_own_process
 from tests.support.training import NO_OVERLAP, adding, train

@@ -12,8 +12,9 @@ from nemo.lightning import io
 from nemo_overlap.cli.main import main as nemo_overlap
 from nemo_overlap.recipes import llama3_70b_perf
 from nemo_overlap.rehearsal.data import CountingData
+from nemo_overlap.rehearsal.forking import run_forked
 from nemo_overlap.rehearsal.layers import cpu_layer_spec
-from nemo_overlap.rehearsal.trainer import RehearsalTrainer, _run_forked
+from nemo_overlap.rehearsal.trainer import RehearsalTrainer
 from nemo_overlap.training.seeding import Seeded
 from tests.support.commands import ROOT
 from tests.support.live import SmallGPT
@@ -90,7 +91,7 @@ def test_continue_and_export(on_text, tmp_path, monkeypatch):
     assert continued.losses[0] < 10.3  # an untrained model has ln 50257 = 10.8
 
     assert script["export"](tmp_path) == tmp_path / "huggingface"
-    _run_forked([partial(_load_without_this_package, next(tmp_path.glob("continued/checkpoints/*-last")))])
+    run_forked([partial(_load_without_this_package, next(tmp_path.glob("continued/checkpoints/*-last")))])
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")

@@ -15,9 +15,9 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
 from nemo_overlap import CommOverlapCallback, JobError, check, recipes
 from nemo_overlap.graph.pieces import configs_of
+from nemo_overlap.mcore import fields
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.recipes import RECIPES, llama3_8b_perf, llama3_70b_perf, llama31_8b_perf, mixtral_8x7b_perf
-from nemo_overlap.training import fields
 from nemo_overlap.training.configs import live_configs
 from nemo_overlap.training.observe import read_job
 from tests.support import te
@@ -149,8 +149,8 @@ def test_a_saved_context_loads_without_this_package(monkeypatch, tmp_path):
     be_on("b200", monkeypatch)
     te.install("newest", monkeypatch)
     monkeypatch.setattr("nemo_overlap.training.userbuffers.acquire", lambda *_: None)
-    monkeypatch.setattr("nemo_overlap.training.gradient_sync.hold_deferred_bucket", lambda *_: None)
-    monkeypatch.setattr("nemo_overlap.training.gradient_sync.align_gradient_reduction", lambda *_: None)
+    monkeypatch.setattr("nemo_overlap.mcore.gradient_sync.hold_deferred_bucket", lambda *_: None)
+    monkeypatch.setattr("nemo_overlap.mcore.gradient_sync.align_gradient_reduction", lambda *_: None)
     recipe.model.config.gradient_accumulation_fusion = True
     trainer, model = connected(recipe)
     [callback] = [each for each in trainer.callbacks if isinstance(each, CommOverlapCallback)]

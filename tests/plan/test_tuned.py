@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from nemo_overlap.cli.main import main
 from nemo_overlap.node.handoff import Node, Submission
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError
@@ -71,6 +72,7 @@ def test_the_users_keys_and_variables_win_and_the_rest_applies():
         (dict(global_batch_size=256), "a global batch of 256"),
         (dict(tp=2), "its result has tp=8, and this job has tp=2"),
         (dict(hardware=dict(libraries=H100.libraries | {"megatron-core": "0.99"})), "has megatron-core=0.99"),
+        (dict(data_path="/data/web", tokenizer="llama", dir="/runs"), "leaves less spare memory"),
         (dict(spare_memory_gib=20), "with its result the job could not run"),
     ],
 )
@@ -79,6 +81,28 @@ def test_a_file_that_does_not_apply_is_said_not_to_and_changes_no_setting(job, c
     assert cause in message(plan, "tuned-not-used")
     assert (plan.fingerprint, plan.env, plan.ok) == (untuned.fingerprint, untuned.env, True)
     assert "tuned-not-used" in codes(plan_of(tuned=FILE, strict=True, **job), "error")
+
+
+def test_a_setting_that_the_trials_left_to_the_rules_is_named_too():
+    assert "tp_comm_overlap=False in place of" in message(plan_of(tuned=FILE, tp_comm_overlap=False), "tuned")
+
+
+def test_of_several_results_the_fastest_that_suits_the_keys_applies(tmp_path):
+    def add_a_slower(stored, tuning):
+        stored["tunings"].insert(0, tuning | dict(chosen="default", step_s=99, asked="other"))
+
+    path = edited(tmp_path, add_a_slower)
+    assert plan_of(tuned=path).layout.tp == 8
+    assert (plan_of(tuned=path, tp=4).estimate["step_s"], codes(plan_of(tuned=path, tp=4))) == (
+        pytest.approx(99),
+        set(),
+    )
+
+
+def test_a_search_ranks_the_measured_winner(capsys):
+    assert main(["search", "llama3_70b_perf", "--gpu=h100", f"tuned={FILE}", "--top=3", "--json"]) == 0
+    first = json.loads(capsys.readouterr().out)["candidates"][0]
+    assert (first["layout"]["tp"], first["estimate"]["step_s"]) == (8, pytest.approx(H100.step_s))
 
 
 def test_an_unfinished_tuning_is_not_used(tmp_path):

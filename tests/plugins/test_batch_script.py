@@ -11,8 +11,7 @@ from nemo.lightning.run import plugins as stock
 
 from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.recipes import llama3_8b_perf
-from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
-from nemo_overlap.training.requeue import DEADLINE_VARIABLE
+from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
 from tests.support.submitting import REAL_DATA, batch_script, set_up, slurm
 
 SECRET = "hf_0123456789"

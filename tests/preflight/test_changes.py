@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.sweep import REAL_DATA
 from nemo_overlap.graph.pieces import require_configs
+from nemo_overlap.mcore.access import explicit_arguments, get
 from nemo_overlap.preflighting import changes
 from nemo_overlap.preflighting.submit import submit
 from nemo_overlap.recipes import gpt3_5b_perf, llama3_8b_perf, mixtral_8x7b_perf, nemotron3_8b_perf
-from nemo_overlap.training.access import explicit_arguments, get
 from tests.support import sabotage
 
 pytestmark = pytest.mark.ranks

@@ -4,8 +4,8 @@ import fiddle as fdl
 import pytest
 
 from nemo_overlap import recipes
+from nemo_overlap.mcore import gradient_sync
 from nemo_overlap.recipes import gpt3_175b_perf, llama3_70b_perf, mixtral_8x7b_perf
-from nemo_overlap.training import gradient_sync
 from tests.support.training import NO_OVERLAP, STEPS, adding, train
 
 pytestmark = pytest.mark.ranks

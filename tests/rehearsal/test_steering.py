@@ -13,7 +13,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from nemo_overlap import JobError
 from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
-from nemo_overlap.rehearsal.trainer import _run_forked
+from nemo_overlap.rehearsal.forking import run_forked
 from nemo_overlap.run_files import RECORD_FILE
 from tests.support.training import adding, on_node, run_recipe, submitted
 
@@ -89,7 +89,7 @@ def test_another_shape_and_a_token_budget_at_a_smaller_batch(half, monkeypatch):
             sys.modules[name] = None
         io.load_context(half / "llama3_70b_perf/checkpoints/step=6", subpath="model")
 
-    _run_forked([load_without_this_package])
+    run_forked([load_without_this_package])
     extended = submitted(llama3_70b_perf(dir=half, lr_schedule="cosine", max_steps=8, **KEYS), monkeypatch)
     assert extended.rates == pytest.approx([cosine(6, 8), cosine(7, 8)])
     assert [(each["step"], each["samples"]) for each in record_of(half)["history"]] == [(0, 0), (4, 64), (6, 80)]

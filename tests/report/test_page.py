@@ -112,4 +112,4 @@ def test_a_tuning_is_drawn_with_its_gains_spreads_and_estimates(visit, report, t
     assert first.locator(".name").first.inner_text().startswith(MARKUP)
     assert first.locator(".dot.hidden").bounding_box()["x"] > first.locator(".zero").first.bounding_box()["x"] + 100
     assert first.locator(".figure").last.inner_text() == "1.20 times"
-    assert "hung in trial 4" in page.locator(".trouble").inner_text()
+    assert "hung in trial 4" in page.locator(".trouble").last.inner_text()

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch.callbacks import Callback
 from megatron.core.transformer import transformer_block
 
+from nemo_overlap.mcore.access import get
 from nemo_overlap.training import expert_overlap
-from nemo_overlap.training.access import get
 from nemo_overlap.training.configs import live_configs
 
 

@@ -13,6 +13,7 @@ from nemo.lightning.pytorch.callbacks import megatron_comm_overlap as stock
 from nemo.utils import AppState
 
 from nemo_overlap import CommOverlapCallback, JobError
+from nemo_overlap.mcore.ranks import split_tp_group
 from nemo_overlap.node.agreement import Vote
 from nemo_overlap.plan.parsing.userbuffer_table import read_table
 from nemo_overlap.plan.rules.userbuffer_presets import PRESETS
@@ -196,9 +197,9 @@ def test_our_recipe_without_the_plugin_stops():
 
 
 def test_a_tp_group_across_nodes_needs_one_fabric():
-    assert ranks.split_tp_group([("a", "x"), ("b", "x"), ("c", "y"), ("d", "y")], 2) is None
-    assert ranks.split_tp_group([("a", "x"), ("b", "x"), ("c", "y"), ("d", "y")], 4) == "a, b, c, d"
-    assert ranks.split_tp_group([("a", None), ("a", None), ("b", None), ("c", None)], 2) == "b, c"
+    assert split_tp_group([("a", "x"), ("b", "x"), ("c", "y"), ("d", "y")], 2) is None
+    assert split_tp_group([("a", "x"), ("b", "x"), ("c", "y"), ("d", "y")], 4) == "a, b, c, d"
+    assert split_tp_group([("a", None), ("a", None), ("b", None), ("c", None)], 2) == "b, c"
 
 
 def test_misspellings_in_the_nccl_file(tmp_path):

@@ -11,11 +11,11 @@ from nemo.collections.llm.gpt.model.base import default_layer_spec, local_layer_
 from nemo_overlap import CommOverlapCallback, JobError, check
 from nemo_overlap.graph.apply import apply_plan
 from nemo_overlap.graph.pieces import require_configs
+from nemo_overlap.mcore.access import has
+from nemo_overlap.mcore.fields import write_to_live_configs
 from nemo_overlap.plan.keys import CALLBACK_KEYS, SETTINGS
 from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
-from nemo_overlap.training.access import has
 from nemo_overlap.training.configs import NemoConfigs
-from nemo_overlap.training.fields import write_to_live_configs
 from nemo_overlap.training.layer_spec import has_local_layers
 from tests.support.live import SmallGPT
 from tests.support.plans import codes, plan_of

@@ -14,12 +14,12 @@ from nemo.collections.llm.recipes.log.default import tensorboard_logger
 from nemo.utils import AppState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nemo_overlap.mcore.access import is_a
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.records.hardware import GPUS, identify
 from nemo_overlap.recipes import llama3_8b_perf
 from nemo_overlap.report.collect import collect
 from nemo_overlap.training import throughput
-from nemo_overlap.training.access import is_a
 from nemo_overlap.training.profiling import Profile
 from nemo_overlap.training.throughput import OUTCOME_FILE, Throughput, rates
 from tests.support.plans import plan_of

@@ -101,9 +101,11 @@ def test_it_ends_with_its_budget(out, minutes):
     assert "budget ended" in tuning.verdict
 
 
-def test_an_answer_stays_until_a_new_tuning_has_one(out):
+def test_an_answer_stays_until_a_new_tuning_has_finished(out):
     first, *_ = conducted(out, with_a_better_way)
     failed, *_ = conducted(out, lambda *_: dict(step_s=1, steps=0, status=1))
     assert read_tuned_file(out).tunings == [first, failed]
+    short, *_ = conducted(out, with_a_better_way, minutes=20)
+    assert read_tuned_file(out).tunings == [first, short]
     second, *_ = conducted(out, lambda *_: dict(step_s=10))
     assert read_tuned_file(out).tunings == [second]

@@ -72,3 +72,17 @@ def test_a_default_that_never_trains_ends_the_search_with_its_cause():
     verdict = Search(CHOICES, bench).run()
     assert (verdict.state, len(bench.trials)) == ("failed", 2)
     assert "It was made to fail." in verdict.words
+
+
+@pytest.mark.parametrize("sound", [3, 10])
+def test_a_node_that_goes_bad_ends_the_search_and_blames_no_candidate(sound):
+    bench = Bench(lambda each: gaining(each) if len(bench.trials) < sound else "crashed", 100)
+    verdict = Search(CHOICES, bench).run()
+    assert (verdict.state, len(bench.trials)) == ("failed", sound + 4)
+    assert "a node may have gone bad" in verdict.words
+
+
+def test_candidates_that_all_fail_are_counted_and_the_search_goes_on():
+    verdict = Search(CHOICES, Bench(lambda each: "crashed" if each.keys else 1, 100)).run()
+    assert verdict.state == "finished"
+    assert "8 more failed" in verdict.words

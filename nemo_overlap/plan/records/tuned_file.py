@@ -44,11 +44,15 @@ class TunedFile:
     queued: list[Queued] = field(default_factory=list)
 
     def with_tuning(self, new: Tuning) -> "TunedFile":
-        """Returns a copy that has it too. An earlier answer for the same job stays until there is a new one."""
-        others = [
-            old for old in self.tunings if not old.is_of_the_same_job(new) or (old.has_answer and not new.has_answer)
-        ]
-        return replace(self, tunings=[*others, new])
+        """Returns a copy that has it too, in place of an earlier one of the same request that got no further."""
+
+        def reach(tuning: Tuning) -> int:
+            return tuning.has_answer + (tuning.state == "finished")
+
+        def is_replaced(old: Tuning) -> bool:
+            return old.asked == new.asked and old.is_of_the_same_job(new) and reach(old) <= reach(new)
+
+        return replace(self, tunings=[*(old for old in self.tunings if not is_replaced(old)), new])
 
     def to_dict(self) -> dict[str, Any]:
         tunings = [
@@ -63,7 +67,7 @@ class TunedFile:
         """Raises ValueError with the cause."""
         if "tunings" not in stored or "format" not in stored:
             raise ValueError("it lacks `format` or `tunings`, so `nemo-overlap tune` did not write it. Check the path.")
-        if stored["format"] != FORMAT:
+        if str(stored["format"]) != str(FORMAT):
             found = reprlib.repr(stored["format"])
             raise ValueError(f"it has format {found}, and this release reads {FORMAT}. Upgrade nemo-overlap.")
         try:
@@ -202,11 +206,15 @@ def _finite(value: Any) -> float:
     raise ValueError("must be a number")
 
 
-def _candidate_keys(stored: Any) -> dict[str, Any]:
+def _keys(stored: Any) -> dict[str, Any]:
     if isinstance(stored, Mapping) and isinstance(stored.get(_TABLE), str):
         raise _Fault(f"{_TABLE} must be a mapping of layers")
+    return _mapping({name: setting.parse for name, setting in _KEYS.items()})(stored)
+
+
+def _candidate_keys(stored: Any) -> dict[str, Any]:
     usual = {name: setting.default for name, setting in LAYOUT_KEYS.items()}
-    return usual | _mapping({name: setting.parse for name, setting in _KEYS.items()})(stored)
+    return usual | _keys(stored)
 
 
 def _consistent_tuning(**values: Any) -> Tuning:
@@ -248,6 +256,7 @@ _tuning = _record(
     gain=_or_none(_finite),
     gain_interval=_list(_finite),
     asked=_words,
+    stated=_keys,
     candidates=_list(_candidate),
     trials=_list(_trial),
 )

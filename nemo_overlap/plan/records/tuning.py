@@ -19,7 +19,7 @@ SHARDING: tuple[Setting[Any], ...] = (
 Stage = Literal["screening", "confirmation"]
 # slow: it was stopped early, well behind the best. departed: its loss or gradient norm was not the default's.
 Outcome = Literal["measured", "slow", "departed", "crashed", "out_of_memory", "hung"]
-# out_of_time: the budget ended before the search did. failed: the default itself did not train.
+# out_of_time: the budget ended before the search did. failed: the default did not train, or no longer.
 State = Literal["running", "finished", "out_of_time", "failed"]
 
 
@@ -62,6 +62,10 @@ class Trial:
         return statistics.median(self.steps_s)
 
     @property
+    def broke(self) -> bool:
+        return self.outcome == "crashed" or self.outcome == "hung"
+
+    @property
     def is_timed(self) -> bool:
         return bool(self.steps_s) and (self.outcome == "measured" or self.outcome == "slow")
 
@@ -83,6 +87,7 @@ class Tuning:
     gain: float | None = None  # in speed, of the best challenger over the default, in their alternating repeats
     gain_interval: list[float] = field(default_factory=list)  # of 95%
     asked: str = ""  # a digest of the request, by which the same command finds a tuning to go on with
+    stated: dict[str, Any] = field(default_factory=dict)  # the overlap settings that the user gave, in every trial
     candidates: list[Candidate] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
 
@@ -96,7 +101,8 @@ class Tuning:
 
     @property
     def title(self) -> str:
-        return f"{self.recipe or 'job'} on {self.num_nodes} x {self.num_gpus_per_node} {self.gpu}"
+        work = f"{self.work.get(Job.precision.name)}, batch {self.global_batch_size}"
+        return f"{self.recipe or 'job'} on {self.num_nodes} x {self.num_gpus_per_node} {self.gpu} ({work})"
 
     def candidate(self, name: str) -> Candidate:
         return next(each for each in self.candidates if each.name == name)

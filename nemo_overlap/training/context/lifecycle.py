@@ -5,8 +5,8 @@ from typing import Any
 
 import fiddle as fdl
 
+from nemo_overlap.mcore.access import explicit_arguments, get
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.training.access import explicit_arguments, get
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.context import groups
 from nemo_overlap.training.context.spec import WithContextAttention

@@ -8,7 +8,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from nemo_overlap.training.access import get
+from nemo_overlap.mcore.access import get
 from nemo_overlap.training.context.attention import ContextParallelAttention, unsupported
 from nemo_overlap.training.layer_spec import build_spec
 

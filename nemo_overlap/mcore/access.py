@@ -1,9 +1,13 @@
 """Reads an object and its Fiddle config alike, so that one reader serves a recipe and the live trainer."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-import fiddle as fdl
+
+def is_config(value: Any) -> bool:
+    """Tells whether it is a Fiddle config. A Bridge job has none, and need not have Fiddle."""
+    return "fiddle" in sys.modules and isinstance(value, sys.modules["fiddle"].Buildable)
 
 
 def get(owner: Any, name: str, default: Any = None) -> Any:
@@ -23,21 +27,21 @@ def _made_by_default(config: Any, name: str) -> Any:
 
 
 def has(owner: Any, name: str) -> bool:
-    if isinstance(owner, fdl.Buildable):
+    if is_config(owner):
         return name in owner.__signature_info__.parameters or name in owner.__arguments__  # the latter for **kwargs
     return hasattr(owner, name)
 
 
 def explicit_arguments(config: Any) -> Mapping[str, Any]:
     """Returns the arguments that were given, as far as is known. NeMo records them for its configs, as `__io__`."""
-    record = config if isinstance(config, fdl.Buildable) else get(config, "__io__")
-    arguments: Mapping[str, Any] = fdl.ordered_arguments(record) if isinstance(record, fdl.Buildable) else {}
+    record = config if is_config(config) else get(config, "__io__")
+    arguments: Mapping[str, Any] = sys.modules["fiddle"].ordered_arguments(record) if is_config(record) else {}
     return arguments
 
 
 def class_of(node: Any) -> Any:
     """Returns the class of an object, or what a Fiddle config would call."""
-    return fdl.get_callable(node) if isinstance(node, fdl.Buildable) else type(node)
+    return sys.modules["fiddle"].get_callable(node) if is_config(node) else type(node)
 
 
 def is_a(node: Any, *classes: type) -> bool:
@@ -46,4 +50,4 @@ def is_a(node: Any, *classes: type) -> bool:
 
 
 def build_if_config(value: Any) -> Any:
-    return fdl.build(value) if isinstance(value, fdl.Buildable) else value
+    return sys.modules["fiddle"].build(value) if is_config(value) else value

@@ -1,4 +1,4 @@
-"""Both directions of the mapping between our settings and NeMo's configs.
+"""Both directions of the mapping between our settings and a framework's configs.
 
 A setting with one target has the same value there. Those that differ have a conversion here.
 """
@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
+from nemo_overlap.mcore.access import build_if_config, class_of, explicit_arguments, get, has
+from nemo_overlap.mcore.configs import Configs, as_json, path_of, read_micro_batch_size
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.parsing.pipeline_split import AUTO, EVEN
@@ -19,24 +21,21 @@ from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
-from nemo_overlap.training.access import build_if_config, class_of, explicit_arguments, get, has
-from nemo_overlap.training.configs import NemoConfigs, path_of
-from nemo_overlap.training.observe import as_json, read_micro_batch_size
 
 RS_DGRAD = "tp_comm_overlap_rs_dgrad"  # of the model's config; it follows from the userbuffer table
 
 
 class _Conversion(NamedTuple):
-    read: Callable[[NemoConfigs], Any]
+    read: Callable[[Configs], Any]
     write: Callable[[Job, Layout], tuple[Any, ...]]  # a value for each target; None leaves the library's default
 
 
-def _read_vp(configs: NemoConfigs) -> int:
+def _read_vp(configs: Configs) -> int:
     size: int = get(configs.strategy, "virtual_pipeline_model_parallel_size", 1)
     return size
 
 
-def _read_etp(configs: NemoConfigs) -> int:
+def _read_etp(configs: Configs) -> int:
     size: int = configs.read(*Layout.etp.targets) or configs.read(*Layout.tp.targets)
     return size
 
@@ -45,11 +44,11 @@ def _write_etp(job: Job, layout: Layout) -> tuple[int | None]:
     return (layout.etp if job.model.experts or layout.etp != layout.tp else None,)
 
 
-def _read_fsdp(configs: NemoConfigs) -> bool:
+def _read_fsdp(configs: Configs) -> bool:
     return any(map(configs.read, Layout.fsdp.targets)) or bool(get(configs.strategy, "_fsdp"))
 
 
-def _read_recompute_layers(configs: NemoConfigs) -> int:
+def _read_recompute_layers(configs: Configs) -> int:
     config = configs.config
     layers: int = get(config, "recompute_num_layers", 0) if get(config, "recompute_granularity") == "full" else 0
     if layers and get(config, "recompute_method") == "uniform":  # there the number is a unit, not a limit
@@ -66,7 +65,7 @@ def _only_for_the_key(setting: Setting[str], value: str, form: str) -> JobError:
     return JobError(error("bad-value", f"{message} Write it so, or give it as the key {setting.name}."))
 
 
-def _read_split(configs: NemoConfigs) -> str:
+def _read_split(configs: Configs) -> str:
     split = configs.read(*Layout.pipeline_split.targets)
     split = get(split, "input_data", split)  # Megatron's class has its source
     parsed = _read_parsed(Layout.pipeline_split, split)
@@ -75,7 +74,7 @@ def _read_split(configs: NemoConfigs) -> str:
     return parsed
 
 
-def _read_recompute_modules(configs: NemoConfigs) -> str:
+def _read_recompute_modules(configs: Configs) -> str:
     default, modules = ["core_attn"], configs.read(*Layout.recompute_modules.targets)
     if isinstance(modules, str):
         raise _only_for_the_key(Layout.recompute_modules, modules, "a list, such as ['mlp']")
@@ -84,12 +83,12 @@ def _read_recompute_modules(configs: NemoConfigs) -> str:
     return NO_MODULES if modules == default else _read_parsed(Layout.recompute_modules, modules)
 
 
-def _read_offload_layers(configs: NemoConfigs) -> int:
+def _read_offload_layers(configs: Configs) -> int:
     offloads, layers = map(configs.read, Layout.offload_layers.targets)
     return layers if offloads and layers else 0
 
 
-def _read_cuda_graphs(configs: NemoConfigs) -> bool:
+def _read_cuda_graphs(configs: Configs) -> bool:
     implementation, older_flag = map(configs.read, Layout.cuda_graphs.targets)
     return implementation not in (None, "none") or bool(older_flag)
 
@@ -122,7 +121,7 @@ _CONVERSIONS: dict[Setting[Any], _Conversion] = {
 }
 
 
-def read_layout(configs: NemoConfigs) -> Pins:
+def read_layout(configs: Configs) -> Pins:
     """Reads every setting of Layout, as the configs have it."""
 
     def read(setting: Setting[Any]) -> Any:
@@ -154,7 +153,7 @@ def graph_values(plan: Plan) -> Iterator[tuple[Setting[Any], Target, Any]]:
                 yield setting, target, plan.recipe_settings[setting]
 
 
-def read_overlap_settings(configs: NemoConfigs) -> Pins:
+def read_overlap_settings(configs: Configs) -> Pins:
     """Reads the overlap settings that somebody wrote on the configs themselves."""
     values = {
         setting.name: build_if_config(configs.read(target))
@@ -177,7 +176,7 @@ def _was_written(config: Any, name: str) -> bool:
     return declared is not None and (name in explicit_arguments(config) or get(config, name) != declared.default)
 
 
-def write_to_live_configs(plan: Plan, configs: NemoConfigs) -> None:
+def write_to_live_configs(plan: Plan, configs: Configs) -> None:
     """Writes the overlap settings, and each other setting that the plan repairs."""
     values = {setting: setting.of(plan.overlap) for setting in settings_of(OverlapSettings)}
     if not has(configs.config, OverlapSettings.tp_comm_overlap_cfg.name):
@@ -189,6 +188,6 @@ def write_to_live_configs(plan: Plan, configs: NemoConfigs) -> None:
     for setting, value in values.items():
         for target in setting.targets:
             if configs.accepts(setting, target, value):
-                setattr(configs.piece(target), target.field, value)
+                setattr(configs.piece(target), configs.field(target), value)
     if configs.config is not None and reduce_scatter_dgrads(plan.overlap.tp_comm_overlap_cfg or {}):
         setattr(configs.config, RS_DGRAD, True)

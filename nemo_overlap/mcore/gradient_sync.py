@@ -13,12 +13,12 @@ def hold_deferred_bucket(last_chunk: Any) -> None:
 
     Megatron starts reducing the output weight's bucket when the last backward pass ends, and only afterwards adds the
     deferred part, which each rank then keeps to itself. So that bucket waits for `finish_grad_sync`, which the
-    schedule calls after the drain. Every other bucket overlaps as before.
+    schedule calls after the drain. Every other bucket overlaps as before. `last_chunk` is Megatron's DDP wrapper.
     """
     model = get_attr_wrapped_model(last_chunk, "post_process", return_model_obj=True)
     if not model.post_process:
         return
-    group = getattr(last_chunk.module, "param_to_bucket_group", {}).get(model.output_layer.weight)
+    group = getattr(last_chunk, "param_to_bucket_group", {}).get(model.output_layer.weight)
     if group is None:
         message = "Cannot find the output layer's gradient bucket. Set defer_embedding_wgrad_compute=False."
         raise JobError(error("deferral-not-exact", message))
@@ -26,11 +26,11 @@ def hold_deferred_bucket(last_chunk: Any) -> None:
         return
     start, finish = group.start_grad_sync, group.finish_grad_sync
 
-    def start_and_finish() -> None:
-        start()
-        finish()
+    def start_and_finish(**options: Any) -> None:
+        start(**options)
+        finish(**options)
 
-    group.start_grad_sync = lambda: None
+    group.start_grad_sync = lambda **_: None
     group.finish_grad_sync = start_and_finish
 
 
