@@ -7,6 +7,7 @@ may work and the other not.
 import ast
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.sources import Source, find_source
 
 IMAGE_TAG = "25.11"
+BRIDGE_IMAGE_TAG = "26.06"
+_BRIDGE_MODULE, _OLDEST_BRIDGE = "megatron.bridge", (0, 5)  # that image's
 IMAGE = f"nvidia/nemo:{IMAGE_TAG}"
 
 
@@ -66,12 +69,37 @@ def require_supported() -> None:
     _require({library: find_source(library.module) for library in (_NEMO, _MEGATRON)})
 
 
-def require_for_saved_job(working_folder: str) -> None:
+def require_for_saved_job(working_folder: str, recipe: str = "") -> None:
     """Raises JobError unless a saved job would import a NeMo, a Megatron and a NeMo-Run that work.
 
     The job starts as `python -m`, so a checkout in its working folder wins.
     """
-    _require({library: find_source(library.module, [working_folder]) for library in (_NEMO, _MEGATRON, _NEMO_RUN)})
+    found = {library: find_source(library.module, [working_folder]) for library in (_NEMO, _MEGATRON, _NEMO_RUN)}
+    _require(found, recipe)
+
+
+def require_bridge() -> None:
+    """Raises JobError unless this process would import a Megatron-Bridge that has all that we hook into."""
+    source = find_source(_BRIDGE_MODULE, [str(Path.cwd())])
+    release = tuple(map(int, re.findall(r"\d+", source.version or "")[:2])) if source else ()
+    if source is None or (release and release < _OLDEST_BRIDGE):
+        found = f"Megatron-Bridge {source.version} is too old" if source else "Megatron-Bridge is not installed"
+        way_out = f"Use NVIDIA's image nvidia/nemo:{BRIDGE_IMAGE_TAG} or later; docs/bridge.md has other ways."
+        raise JobError(error("unsupported-version", f"{found}. {way_out}"))
+
+
+def has_only_bridge() -> bool:
+    nemo = find_source(_NEMO.module)
+    return not (nemo and nemo.read(_NEMO.needs[0].file) is not None) and find_source(_BRIDGE_MODULE) is not None
+
+
+def bridge_instead(recipe: str) -> str:
+    """Says how to run one of our recipes in an image that has Megatron-Bridge."""
+    return (
+        f"To train with its Megatron-Bridge, submit run.Script('nemo_overlap.bridge', m=True, entrypoint='python', "
+        f"args=['{recipe or 'RECIPE'}', 'key=value']) with PerfEnvPlugin, or run: python -m nemo_overlap.bridge "
+        f"{recipe or 'RECIPE'} key=value"
+    )
 
 
 def require_if_installed() -> None:
@@ -95,7 +123,7 @@ def library_versions() -> dict[str, str]:
     return found
 
 
-def _require(found: Mapping[_Library, Source | None]) -> None:
+def _require(found: Mapping[_Library, Source | None], recipe: str = "") -> None:
     faults = {}
     for library, source in found.items():
         if source is None:
@@ -106,6 +134,8 @@ def _require(found: Mapping[_Library, Source | None]) -> None:
     if faults:
         requirements = " ".join(f"'{library.requirement}'" for library in faults)
         way_out = f"In a container, use NVIDIA's image {IMAGE}. Elsewhere, run: pip install {requirements}"
+        if find_source(_BRIDGE_MODULE):
+            way_out = f"For NeMo, use NVIDIA's image {IMAGE}. {bridge_instead(recipe)}"
         raise JobError(error("unsupported-version", " ".join([*faults.values(), way_out])))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nemo_overlap.plan.findings import Finding, error, warning
-from nemo_overlap.versions import IMAGE, IMAGE_TAG
+from nemo_overlap.versions import BRIDGE_IMAGE_TAG, IMAGE, IMAGE_TAG, bridge_instead
 
 _RELEASE = r"(?P<release>\d\d\.(?:0[1-9]|1[0-2]))"  # year and month
 _NAMES = (
@@ -32,7 +32,16 @@ def release_of(image: str) -> str | None:
     return next((match["release"] for name in _NAMES if (match := name.fullmatch(image.strip().lower()))), None)
 
 
-def findings_for(image: str | None, refuse: bool) -> Iterator[Finding]:
+def findings_for_bridge(image: str | None, refuse: bool) -> Iterator[Finding]:
+    if image and (release := release_of(image)) and release < BRIDGE_IMAGE_TAG:
+        message = f"The image {image} is NeMo's release {release}, whose Megatron-Bridge is too old."
+        way_out = (
+            f"Use nvidia/nemo:{BRIDGE_IMAGE_TAG} or later; or PerfEnvPlugin(image_check=False) if you have upgraded it."
+        )
+        yield (error if refuse else warning)("unsupported-image", f"{message} {way_out}")
+
+
+def findings_for(image: str | None, refuse: bool, recipe: str = "") -> Iterator[Finding]:
     release = release_of(image) if image else None
     if release is None or release == IMAGE_TAG:
         return
@@ -48,6 +57,7 @@ def findings_for(image: str | None, refuse: bool) -> Iterator[Finding]:
             "PerfEnvPlugin(image_check=False), or add `run.plugins=perf_env run.plugins.image_check=False` to the "
             "`nemo` command; the node still checks what the image holds."
         )
-        yield error("unsupported-image", f"{message} {way_out}")
+        instead = f" {bridge_instead(recipe)}" if release >= BRIDGE_IMAGE_TAG else ""
+        yield error("unsupported-image", f"{message} {way_out}{instead}")
     else:
         yield warning("unsupported-image", f"{message} With image_check=False, the node checks what it holds.")

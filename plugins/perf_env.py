@@ -5,10 +5,6 @@ from typing import Any
 
 import nemo_run as run
 
-from nemo_overlap.graph.check import plan_for
-from nemo_overlap.graph.late import prepare_for_node
-from nemo_overlap.graph.pieces import configs_of
-from nemo_overlap.graph.read import Reading, read_recipe
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import Finding, JobError, error, note, print_findings, raise_errors, warning
@@ -19,6 +15,7 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout, layout_pins
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.reading import Reading
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.site_network import UNSEEN
@@ -27,6 +24,7 @@ from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.environment import script_environment
 from nemo_overlap.plan.rules.variables import MANAGED
 from nemo_overlap.plugins import batch_script, executors, images, slurm_checks, variables
+from nemo_overlap.plugins.frameworks import framework_of, words_that_a_shell_would_change
 from nemo_overlap.plugins.slurm_options import SlurmTask
 
 
@@ -70,12 +68,12 @@ class PerfEnvPlugin(run.Plugin):
         script_env = task.env if isinstance(task, run.Script) else {}
         slurm = SlurmTask(executor, index) if isinstance(executor, run.SlurmExecutor) else None
         findings += executors.findings_for(executor, index, script_env, is_installed=earlier is not None)
-        if configs_of(task):
+        if framework := framework_of(task):
             reading, plan = self._review(task, executor, request, index)
             findings += plan.findings
             raise_errors(findings)
             entry = Task(reading.job, reading.request)
-            prepare_for_node(task, reading, plan, entry.digest)
+            framework.prepare(task, reading, plan, entry.digest)
         else:
             entry = Task(None, request.with_fallbacks(self._scripts_layout()))
             findings += slurm_checks.findings_for(slurm, task, None, request) if slurm else []
@@ -136,7 +134,10 @@ class PerfEnvPlugin(run.Plugin):
 
     def _review(self, task: Any, executor: Any | None, base: Request, index: int) -> tuple[Reading, Plan]:
         size = executors.size_of(executor, index) if executor else Pins()
-        reading = read_recipe(task, size)
+        if (framework := framework_of(task)) is None:
+            message = "Expected a NeMo recipe, or a run.Script of the module nemo_overlap.bridge. Pass one of those."
+            raise JobError(error("not-megatron", message))
+        reading = framework.read(task, size)
         job, own = reading.job, reading.request
         findings = list(reading.findings)
         for key, field in ((Job.num_nodes, "nodes"), (Job.gpus_per_node, "ntasks_per_node")):
@@ -144,14 +145,20 @@ class PerfEnvPlugin(run.Plugin):
                 message = f"The recipe has {key.name}={key.of(job)}, but the executor starts {size[key]} ({field})."
                 way_out = "Unset it, and it follows" if job.recipe else f"Give with_overlap {key.name}={size[key]}"
                 findings.append(error("executor-size", f"{message} {way_out}; or change the executor."))
-        findings += images.findings_for(images.image_of(executor, index), refuse=self.image_check)
+        image = images.image_of(executor, index)
+        if job.on_bridge:
+            findings += images.findings_for_bridge(image, self.image_check)
+            if isinstance(executor, run.SlurmExecutor) and not executors.launches_ranks(executor):
+                findings += words_that_a_shell_would_change(task)
+        else:
+            findings += images.findings_for(image, self.image_check, job.recipe)
         if isinstance(executor, run.SlurmExecutor):
             findings += slurm_checks.findings_for(SlurmTask(executor, index), task, job, own)
         if executor and executors.launches_ranks(executor):
             job = replace(job, launcher="torchrun")
-        request = own.with_environment_of(base).with_pins(base.pins)
+        request = own.with_environment_of(replace(base, env=base.env | own.env)).with_pins(base.pins)
         reading = reading._replace(job=job, request=request, findings=findings)
-        return reading, plan_for(task, reading)
+        return reading, framework.plan(task, reading)
 
     def _install(
         self, executor: Any, tasks: tuple[Task, ...], escaped: tuple[str, ...], script_env: list[str]

@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch.callbacks import Callback
-
-from nemo_overlap.graph.pieces import callbacks_of
-from nemo_overlap.mcore.access import class_of
+from nemo_overlap.mcore.access import class_of, get
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.estimate.checkpoint import save_lead_s
 from nemo_overlap.plan.findings import Finding, error, print_findings, raise_errors
@@ -29,7 +26,9 @@ def findings_for(slurm: SlurmTask, recipe: Any, job: Job | None, request: Reques
         message = "SHARP is on, but Slurm was not asked for it. Set the executor's network='sharp'."
         yield error("sharp-not-requested", message)
     lead_s = request.pins.get(RunOptions.save_lead_s)
-    marks_its_end = any(class_of(each).__name__ == "FaultToleranceCallback" for each in callbacks_of(recipe, Callback))
+    callbacks = get(get(recipe, "trainer"), "callbacks", [])
+    kinds = map(class_of, callbacks if isinstance(callbacks, list | tuple) else [callbacks])
+    marks_its_end = any(get(kind, "__name__") == "FaultToleranceCallback" for kind in kinds)
     yield from saving.findings_for(slurm, job, save_lead_s(job) if lead_s is None else lead_s, marks_its_end)
 
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
+from nemo_overlap.bridge.job import describe_for_bridge
 from nemo_overlap.cli.launch_line import launch_line, left_out
 from nemo_overlap.command_line import factory_keys, read_env, read_keys, read_recipe, typed_pairs
 from nemo_overlap.node.boot import boot, replace_process
@@ -33,6 +34,7 @@ from nemo_overlap.plan.resolve import resolve, resolve_before_launch
 from nemo_overlap.plan.search.layout_keys import keys_to_get, layout_keys
 from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
+from nemo_overlap.versions import has_only_bridge, require_bridge
 
 _A_CANDIDATE = Why("A candidate of the search.", "estimated")
 _MOST_REFUSED = 100  # layouts that a search tries beyond those that it is to show
@@ -108,7 +110,14 @@ def search_layouts(arguments: Namespace) -> int:
 
 def preflight(arguments: Namespace) -> int:
     """Run the job at full size for two steps, on an emulated GPU. Takes about a minute."""
-    from nemo_overlap.preflighting.order import Named, parse_stages, require_one_gpu, stages_to_step
+    from nemo_overlap.preflighting.order import (
+        RUN_FOLDER,
+        Named,
+        OnBridge,
+        parse_stages,
+        require_one_gpu,
+        stages_to_step,
+    )
     from nemo_overlap.preflighting.result import Preflight
     from nemo_overlap.preflighting.worker import Worker
 
@@ -119,8 +128,12 @@ def preflight(arguments: Namespace) -> int:
         stages_to_step(plan, stages)  # before the slow imports, so that a mistake is reported at once
         if sys.stderr.isatty():
             print(f"Running {plan.title} on an emulated GPU ...", file=sys.stderr)
-        with Worker(arguments.log) as worker:
-            result = worker.run(Named(job.recipe, factory_keys(arguments).by_name, request.env), stages)
+        if job.on_bridge:
+            require_bridge()
+        on_bridge = OnBridge(plan, Task(replace(job, run_dir=RUN_FOLDER, launcher="torchrun"), request))
+        named = Named(job.recipe, factory_keys(arguments).by_name, request.env)
+        with Worker(arguments.log, job.on_bridge) as worker:
+            result = worker.run(on_bridge if job.on_bridge else named, stages)
     else:
         result = Preflight(plan, plan.findings)
     if arguments.json:
@@ -192,7 +205,7 @@ def _read_job(arguments: Namespace) -> tuple[Job, Request, Probe | None]:
     if getattr(arguments, "hardware", None) is not None:
         probed = Probe.from_dict(read_mapping(arguments.hardware, "a hardware file"))
         keys = Pins().pin(Job.gpus_per_node, probed.count, Why("The node has so many.", "derived")) | keys
-    job, request = describe(recipe, keys)
+    job, request = (describe_for_bridge if arguments.bridge or has_only_bridge() else describe)(recipe, keys)
     return job, replace(request, env=read_env(arguments)), probed
 
 

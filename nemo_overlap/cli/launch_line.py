@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
+from nemo_overlap.bridge.job import MODULE
 from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.pins import Pins
@@ -11,6 +12,9 @@ from nemo_overlap.plan.records.pins import Pins
 def launch_line(job: Job, keys: Pins, typed: Mapping[str, str]) -> str:
     """`typed` has the user's own words for each key, which may name the file that a value was read from."""
     size = Pins().pin(Job.num_nodes, job.num_nodes).pin(Job.gpus_per_node, job.gpus_per_node)
+    if job.on_bridge:
+        words = (f"{key}={typed.get(key, value)}" for key, value in (keys | size).by_name.items())
+        return shlex.join(["python", "-m", MODULE, job.recipe, *words])
     arguments = ",".join(f"{key}={text}" for key, text in _without_commas(keys | size, typed).items())
     return f"nemo llm pretrain --factory {shlex.quote(f'{job.recipe}({arguments})')} -y run.executor=cluster"
 

@@ -74,6 +74,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
                 "recipe", help=f"a name from `nemo-overlap list`; {HF_RECIPE} takes model=PATH_OR_NAME"
             )
             command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
+        if name in ("explain", "search", "preflight"):
+            for_bridge = "for Megatron-Bridge; the default where that is installed, and NeMo is not"
+            command.add_argument("--bridge", action="store_true", help=for_bridge)
         if name in ("explain", "search"):
             target = command.add_mutually_exclusive_group()
             target.add_argument("--gpu", help="a key such as h100, or the name that nvidia-smi prints")

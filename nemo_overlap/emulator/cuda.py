@@ -181,7 +181,7 @@ def install() -> None:
 
     # This one compiles C++ against NCCL.
     pools = dict.fromkeys(("create_nccl_mem_pool", "nccl_mem", "MultiGroupMemPoolAllocator"), _Guard)
-    replace_names(nccl_allocator, pools | {"init": _nothing})
+    replace_names(nccl_allocator, pools | dict.fromkeys(("init", "register_mem_pool"), _nothing))
     # And these two call torch.device(0), which raises where torch was built without CUDA.
     vars(yarn_rotary_pos_embedding).update(torch=_TorchWithCuda())
     canonical = te_utils.canonicalize_device

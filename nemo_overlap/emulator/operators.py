@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_overlap.emulator import collectives, memory
@@ -22,6 +23,7 @@ _READ_BY_THE_HOST = ("_local_scalar_dense", "nonzero", "masked_select", "equal",
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "is_pinned", "is_same_size", "set_")
 # Marked as views, and may copy. They arrive whole where autograd is off, as inside a quantized tensor's operators.
 _VIEWS_OR_COPIES = ("to", "contiguous", "reshape")
+_TE_OPERATORS = "te_moe"  # their bodies are Python around kernels, and must run as the rest of its Python does
 _OUTGROW_THEIR_INPUTS = ("embedding", "index_select", "repeat", "mm", "bmm", "cat", "stack", "slice_backward")
 
 
@@ -95,6 +97,9 @@ class Operators(TorchDispatchMode):
         if name in _VIEWS_OR_COPIES:
             with self:
                 return operator.decompose(*args, **kwargs)
+        if operator.namespace == _TE_OPERATORS:
+            with self:
+                return OPDEFS[operator._schema.name]._init_fn(*args, **kwargs)
         if kind is _Kind.VIEW:
             return _view(operator, name, args, kwargs)
         if kind is _Kind.COLLECTIVE:

@@ -85,6 +85,7 @@ def _load_package(package: ModuleType) -> None:
 @contextlib.contextmanager
 def _without_compilers() -> Iterator[None]:
     triton = MagicMock(
+        __version__="3.5.0",
         jit=_TritonKernel,
         autotune=lambda **_: lambda kernel: kernel,
         cdiv=lambda size, block: -(-size // block),

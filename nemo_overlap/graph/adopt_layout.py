@@ -10,59 +10,40 @@ from nemo_overlap.graph.pieces import as_list, note_of, require_configs, write_n
 from nemo_overlap.mcore.access import class_of, explicit_arguments, get, is_a
 from nemo_overlap.mcore.fields import layout_values, read_layout
 from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.layout import END_STAGES, MEMORY_SAVERS, Layout, make_layout, states_stages
+from nemo_overlap.plan.records.layout import Layout, make_layout
 from nemo_overlap.plan.records.pins import SET_BY_USER, Pins
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.rules.recipe_settings import needed_by
+from nemo_overlap.plan.search import free_settings
+from nemo_overlap.plan.search.free_settings import ENDS, Settings
 from nemo_overlap.training.layer_spec import builds_layers_alike
 
-_Settings = list[Setting[Any]]
-_ENDS: _Settings = [Layout.embedding_as_layer, Layout.loss_as_layer]
-# Each of these needs other fields too, which a later plan could not give back to the recipe.
-_NEVER_SEARCHED: _Settings = [
-    *(Layout.fsdp, Layout.cuda_graphs, Layout.buffer_registration, Layout.keep_fp8_transpose_cache, *END_STAGES)
-]
 
-
-def searchable(graph: Any, job: Job, layout: Pins) -> _Settings:
+def searchable(graph: Any, job: Job, layout: Pins) -> Settings:
     """Lists the settings that a search may change without breaking this recipe."""
-    configs, kept = require_configs(graph), list(_NEVER_SEARCHED)
-    callbacks = [class_of(each).__name__ for each in as_list(get(configs.trainer, "callbacks"))]
-    if states_stages(layout):
-        kept += [Layout.pp, Layout.vp, Layout.pipeline_split, *_ENDS]
-    if not job.megatron_ddp or layout[Layout.optimizer_instances] > 1:
-        kept += [Layout.optimizer_instances]
-    if layout[Layout.recompute] == "selective":  # it names its modules
-        kept += MEMORY_SAVERS
-    if not builds_layers_alike(configs.config):  # a spec of its own may know neither chunks nor CP
-        kept += [Layout.vp, Layout.cp, Layout.pipeline_split, *_ENDS]
-    if job.config.moe_token_dispatcher_type == "flex" or "DeepEPCallback" in callbacks:
+    configs = require_configs(graph)
+    kept: Settings = []
+    if any(class_of(each).__name__ == "DeepEPCallback" for each in as_list(get(configs.trainer, "callbacks"))):
         kept += [Layout.ep, Layout.etp]
     if is_a(configs.data, llm.FineTuningDataModule):  # CP needs another loss, and packing one sample at a time
         kept += [Layout.cp, Layout.micro_batch_size, Layout.offload_layers]
-    return [setting for setting in settings_of(Layout) if setting not in kept]
+    return free_settings.searchable(job, layout, builds_layers_alike(configs.config), kept)
 
 
 def beyond_advice(graph: Any, job: Job, layout: Pins) -> list[str]:
     """Names the settings that a way out must keep: no key reaches them, or another value could break the recipe."""
     free = searchable(graph, job, layout)
-    keyless = [each for each in _ENDS if each.name not in (note_of(graph).searched or {})]
+    keyless = [each for each in ENDS if each.name not in (note_of(graph).searched or {})]
     return [each.name for each in settings_of(Layout) if each not in free or each in keyless]
 
 
-def left_to_a_search(graph: Any, job: Job, request: Request, free: _Settings) -> tuple[Job, Request]:
+def left_to_a_search(graph: Any, job: Job, request: Request, free: Settings) -> tuple[Job, Request]:
     """Returns the job as it is when a search chooses the `free` settings."""
-    own = note_of(graph).own_layout or request.layout.only(free).by_name
-    model = replace(job.model, ends_count_as_layers=Layout.embedding_as_layer in free)
-    config = job.config
-    if Layout.recompute in free and Layout.recompute_layers in free:
-        config = replace(config, recompute_method=None, recompute_num_layers=None)
-    unpinned = replace(request, pins=request.pins.without(free))
-    return replace(job, model=model, config=config, searches=True, own_layout=own), unpinned
+    return free_settings.left_to_a_search(job, request, free, note_of(graph).own_layout)
 
 
-def still_searched(graph: Any) -> _Settings:
+def still_searched(graph: Any) -> Settings:
     """Lists the settings that the node chooses, which are those that no override has touched since `with_overlap`."""
     configs, planned = require_configs(graph), note_of(graph).searched or {}
     now = read_layout(configs)
@@ -89,7 +70,7 @@ def stated_layout(graph: Any, layout: Pins) -> Pins:
     return layout | layout.only(stated).without(free).because(SET_BY_USER)
 
 
-def write_searched(graph: Any, job: Job, layout: Layout, free: _Settings) -> None:
+def write_searched(graph: Any, job: Job, layout: Layout, free: Settings) -> None:
     """Writes a plan's choice of the `free` settings, and notes it."""
     with writing_as_plan():
         _write(graph, job, layout, [*free, Layout.etp] if Layout.tp in free else free)  # or ETP would follow TP
@@ -100,15 +81,7 @@ def write_searched(graph: Any, job: Job, layout: Layout, free: _Settings) -> Non
 def write_layout_keys(graph: Any, job: Job, keys: Pins) -> None:
     """Writes these settings of the layout, with those that follow from them."""
     before, asked = read_layout(require_configs(graph)), keys.only(settings_of(Layout))
-    following: _Settings = []
-    if Layout.tp in asked and asked[Layout.tp] != before[Layout.tp]:
-        following += [Layout.sequence_parallel, *([Layout.etp] if before[Layout.etp] == before[Layout.tp] else [])]
-    if asked.get(Layout.pp) == 1:
-        following += [Layout.vp, Layout.pipeline_split, *_ENDS, *END_STAGES]
-    if states_stages(asked):
-        following += [Layout.vp, *_ENDS, *END_STAGES]
-    if asked.only(MEMORY_SAVERS):
-        following += MEMORY_SAVERS
+    following = free_settings.following(before, asked)
     layout = make_layout(job, before.without(following) | asked)
     _write(graph, job, layout, [*following, *(setting for setting in settings_of(Layout) if setting in asked)])
     configs = require_configs(graph)
@@ -118,7 +91,7 @@ def write_layout_keys(graph: Any, job: Job, keys: Pins) -> None:
             setattr(configs.piece(target), target.field, value)
 
 
-def _write(graph: Any, job: Job, layout: Layout, settings: _Settings) -> None:
+def _write(graph: Any, job: Job, layout: Layout, settings: Settings) -> None:
     if any(target.part == "ddp" for setting in settings for target in setting.targets):
         spell_out_ddp(graph.trainer.strategy)
     configs = require_configs(graph)

@@ -6,12 +6,13 @@ from typing import Any
 
 from nemo_overlap.graph.adopt_layout import left_to_a_search, searchable
 from nemo_overlap.graph.pieces import note_of
-from nemo_overlap.graph.read import Reading, read_recipe
+from nemo_overlap.graph.read import read_recipe
 from nemo_overlap.plan.better_plans import better_plan_findings, faster_layout
 from nemo_overlap.plan.keys import user_pins
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.reading import Reading
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.resolve import resolve_before_launch

@@ -12,13 +12,13 @@ from nemo_overlap.graph.adopt_layout import still_searched, write_searched
 from nemo_overlap.graph.apply import apply_plan, hand_to_callback
 from nemo_overlap.graph.on_node import apply_nodes_plan
 from nemo_overlap.graph.pieces import note_of, require_configs, write_note
-from nemo_overlap.graph.read import Reading
 from nemo_overlap.graph.user_fields import note_older_overrides
 from nemo_overlap.node.boot import node_for
 from nemo_overlap.plan.findings import JobError, error, raise_errors
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.reading import Reading
 from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.training.configs import NemoConfigs
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.callbacks.moe_token_drop import MegatronTokenDropCallback
@@ -15,7 +15,7 @@ from nemo_overlap.graph.user_fields import find_user_fields, overridden_settings
 from nemo_overlap.mcore.access import build_if_config, get, is_a
 from nemo_overlap.mcore.configs import path_of
 from nemo_overlap.mcore.fields import read_layout, read_overlap_settings
-from nemo_overlap.plan.findings import Finding, JobError, error
+from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.from_keys import describe, with_noted_keys
 from nemo_overlap.plan.keys import CALLBACK_KEYS, checked, user_pins
 from nemo_overlap.plan.records.job import Job
@@ -23,6 +23,7 @@ from nemo_overlap.plan.records.layout import Layout, make_layout
 from nemo_overlap.plan.records.observed_config import RecipeSettings
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import AS_IN_THE_RECIPE, SET_BY_USER, Pins
+from nemo_overlap.plan.records.reading import Reading
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
@@ -32,13 +33,6 @@ from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.observe import amend_job, read_job
 from nemo_overlap.training.saving import SaveByStep
 from nemo_overlap.training.schedule_fields import as_overrides, read_schedule
-
-
-class Reading(NamedTuple):
-    job: Job
-    request: Request
-    findings: list[Finding]  # what only the graph shows
-    user_fields: list[str]  # the fields of one of our recipes that a plan must leave alone
 
 
 def read_recipe(graph: Any, defaults: Pins) -> Reading:

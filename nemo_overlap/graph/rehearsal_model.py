@@ -15,18 +15,12 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.rehearsal.data import CountingData
 from nemo_overlap.rehearsal.emulated import emulated_accelerator, emulated_layers
-from nemo_overlap.rehearsal.layers import cpu_layer_spec
+from nemo_overlap.rehearsal.layers import NEEDS_A_GPU, cpu_layer_spec
 from nemo_overlap.rehearsal.progress import Progress
 from nemo_overlap.rehearsal.trainer import RehearsalTrainer
 from nemo_overlap.training.layer_spec import builds_layers_alike
 
 _VALIDATION_BATCHES = 2
-_NEEDS_A_GPU = (
-    *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
-    *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
-    *("use_transformer_engine_full_layer_spec", "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"),
-    "deallocate_pipeline_outputs",  # gloo may still be sending the output that this frees
-)
 
 
 def shrink(graph: Any, job: Job, options: RunOptions, keys: Pins) -> None:
@@ -86,7 +80,7 @@ def _shrink_model(config: Any, job: Job, has_own_tokenizer: bool) -> None:
 def _use_the_cpu(graph: Any, seed: int) -> None:
     fdl.assign(
         graph.model.config,
-        **dict.fromkeys(_NEEDS_A_GPU, False),
+        **dict.fromkeys(NEEDS_A_GPU, False),
         params_dtype=torch.float32,
         bf16=False,
         use_cpu_initialization=True,

@@ -125,8 +125,10 @@ def say_of_this_node(message: str | None) -> None:
 def _check_libraries(task: Task) -> None:
     if task.job is None:  # a script need not use NeMo at all
         return
-    if task.submitted:
-        versions.require_for_saved_job(str(Path.cwd()))
+    if task.job.on_bridge:
+        versions.require_bridge()
+    elif task.submitted:
+        versions.require_for_saved_job(str(Path.cwd()), task.job.recipe)
     else:
         versions.require_if_installed()
 

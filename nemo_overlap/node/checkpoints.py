@@ -14,6 +14,8 @@ LAST = "-last"  # NeMo's ending for the checkpoint to resume from
 UNFINISHED = "-unfinished"  # NeMo's marker, beside a checkpoint that is being written or deleted
 _STEP_IN_NAME = re.compile(r"(?<![a-z_])step=([0-9]+)")
 _OWN_NAME = re.compile(r"step=[0-9]+(-v[0-9]+)?")
+_BRIDGES_NAME = re.compile(r"iter_([0-9]+)")
+_BRIDGES_LATEST = "latest_checkpointed_iteration.txt"  # written once a checkpoint is whole
 _CONTENTS = ("weights", "common.pt")
 _PICKLE_BOOKKEEPING = ("BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME")
 
@@ -37,7 +39,16 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
     named = [path for path in folder.glob("*") if _is_named_as_one(path)]
     whole = [path for path in named if path.is_dir() and not path.name.endswith("-EMA") and _is_whole(path)]
     found = [Checkpoint(step, path) for path in whole if (step := step_of(path)) is not None]
-    return sorted(found, key=_order)
+    return sorted([*found, *_of_bridge(folder)], key=_order)
+
+
+def _of_bridge(folder: Path) -> list[Checkpoint]:
+    try:
+        latest = int((folder / _BRIDGES_LATEST).read_text())
+    except (OSError, ValueError):
+        return []
+    named = ((_BRIDGES_NAME.fullmatch(path.name), path) for path in folder.glob("iter_*"))
+    return [Checkpoint(int(name[1]), path) for name, path in named if name and int(name[1]) <= latest]
 
 
 def _is_named_as_one(path: Path) -> bool:
@@ -61,6 +72,8 @@ def folder_of(resumed_from: str | Path) -> Path:
 
 def step_of(checkpoint: Path) -> int | None:
     """Returns how many steps a checkpoint had trained. The step in one of NeMo's own names is usually one less."""
+    if named := _BRIDGES_NAME.fullmatch(checkpoint.name):
+        return int(named[1])
     for state in (checkpoint / "weights/common.pt", checkpoint / "common.pt"):
         with contextlib.suppress(OSError, ValueError, zipfile.BadZipFile, zlib.error):
             if (step := _saved_step(state)) is not None:

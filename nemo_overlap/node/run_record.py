@@ -80,6 +80,7 @@ def read_resume_state(folder: str | Path, checkpoint: Path | None = None) -> Res
         pins |= checked(Pins.named(record.get("retention", {}), FROM_THE_RECORD).only(RETENTION))
         resumed = ResumeState(pins, record["mathematics"].get("blend"), reshardable, plan["recipe"])
         progress = progress_at(record["history"], (step_of(folder_of(checkpoint)) if checkpoint else None) or 0)
+        resumed = replace(resumed, framework=plan.get("framework", resumed.framework))
         return replace(resumed, rehearsal=bool(plan["recipe"]) and plan["gpu"] == CPU.key, progress=progress)
 
 

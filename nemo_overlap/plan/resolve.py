@@ -21,6 +21,7 @@ from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.setting import settings_of
+from nemo_overlap.plan.rules.bridge_quirks import in_bridges_words
 from nemo_overlap.plan.rules.context_parallel import decide_context
 from nemo_overlap.plan.rules.data_overlap import decide_data_overlap, keep_nemos_bucket_if_faster
 from nemo_overlap.plan.rules.decisions import Decisions
@@ -49,7 +50,7 @@ def resolve(job: Job, hardware: Hardware, request: Request, advise: bool = True)
     """Makes the plan. For a bad job its findings say what is wrong, and `advise` spends searches on a way out."""
     if request.pins[RunOptions.tuned] is not None:
         return resolve_tuned(job, hardware, request, lambda job, request: _plan(job, hardware, request, advise))
-    return _plan(job, hardware, request, advise)
+    return in_bridges_words(_plan(job, hardware, request, advise))
 
 
 def _plan(job: Job, hardware: Hardware, request: Request, advise: bool) -> Plan:
@@ -84,7 +85,7 @@ def _resolve(job: Job, hardware: Hardware, request: Request, advise: bool, layou
     if not job.recipe and layout_works:
         keep_nemos_bucket_if_faster(configured, gpu, layout, context, decisions)
     decide_environment(hardware, layout, job, decisions)
-    decisions.findings += setting_findings(configured, layout)
+    decisions.findings += setting_findings(configured, layout, context)
     decisions.findings += quantised_findings(configured, gpu, layout)
     decisions.findings += option_findings(request.pins)
     decisions.findings += batch_findings(job, hardware, request, advise)

@@ -17,6 +17,7 @@ from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.resolve import resolve
 from nemo_overlap.plan.resume_layout import resolve_for_checkpoint
+from nemo_overlap.plan.rules.bridge_quirks import in_bridges_words
 from nemo_overlap.plan.rules.schedule import usual_min_lr
 
 FROM_THE_RECORD = Why("Kept from the run's record.", "record")
@@ -51,6 +52,7 @@ class ResumeState:
     reshardable: bool = False  # the checkpoint loads into any layout
     recipe: str = ""  # empty if it was not one of ours
     rehearsal: bool = False
+    framework: str = "nemo"
     progress: Progress = field(default_factory=Progress)  # at the checkpoint
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,7 +102,8 @@ def resolve_resumed(job: Job, hardware: Hardware, request: Request, resumed: Res
         job = replace(job, config=replace(job.config, moe_pad_expert_input_to_capacity=True))
 
     plan = resolve_for_checkpoint(job, hardware, request.with_fallbacks(mathematics), resumed.pins, resumed.reshardable)
-    return plan.with_findings(*_changed_mathematics(plan, request, resumed), *_unused_start(request, resumed))
+    plan = plan.with_findings(*_changed_mathematics(plan, request, resumed), *_unused_start(request, resumed))
+    return in_bridges_words(plan)
 
 
 def _continuing(job: Job, progress: Progress) -> Job:
@@ -115,6 +118,12 @@ def _continuing(job: Job, progress: Progress) -> Job:
 
 def _another_run(job: Job, request: Request, resumed: ResumeState) -> Finding | None:
     """Refuses a job that cannot be a continuation of the run in its folder."""
+    if job.framework != resumed.framework:
+        names = {"nemo": "NeMo", "bridge": "Megatron-Bridge"}
+        message = (
+            f"The run in {job.run_dir} is {names.get(resumed.framework)}'s, and {names[job.framework]} cannot load it."
+        )
+        return error("another-run", f"{message} {START_ANOTHER}")
     if not (job.recipe and resumed.recipe):
         return None
     before, now = _title(resumed.recipe, resumed.rehearsal), _title(job.recipe, job.rehearsal)

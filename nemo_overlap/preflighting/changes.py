@@ -2,16 +2,11 @@
 
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import fiddle as fdl
 import nemo_run as run
 from lightning.pytorch.callbacks import ModelCheckpoint
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.strategies.async_utils import AsyncRequest
-from megatron.core.dist_checkpointing.strategies.base import AsyncSaveShardedStrategy
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
 from nemo.lightning.io import IOMixin
@@ -20,14 +15,12 @@ from nemo_overlap.emulator.device import beyond_the_emulator
 from nemo_overlap.graph.apply import hand_to_callback
 from nemo_overlap.graph.pieces import as_list, callbacks_of, require_configs
 from nemo_overlap.mcore.access import class_of, explicit_arguments, get, has, is_a
-from nemo_overlap.plan.estimate.activations import chunks_in_flight
-from nemo_overlap.plan.estimate.overlaps import overlaps_in_force
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.preflighting.submit import RUN_FOLDER
+from nemo_overlap.preflighting.order import RUN_FOLDER
+from nemo_overlap.preflighting.short_step import STEPS
 from nemo_overlap.training.starting_point import StartingPoint
 
-STEPS = 2  # Adam's state appears at the end of the first
 _GPT2_TOKENS = 50257  # the tokenizer of NeMo's data modules, where they are given none
 
 
@@ -53,32 +46,6 @@ def edit_recipe(graph: Any, plan: Plan) -> None:
     _start_afresh(graph)
     _stay_in_the_working_folder(graph)
     _validate_and_save_after_the_steps(graph)
-
-
-def fewest_micro_batches(plan: Plan) -> int:
-    """Returns the shortest step that Megatron allows. Its drain of deferred gradients fails with one micro-batch."""
-    return max(_group_size(plan), 2 if plan.overlap.defer_embedding_wgrad_compute else 1)
-
-
-def _group_size(plan: Plan) -> int:
-    """Returns the size of the groups in which the interleaved schedule runs micro-batches."""
-    layout = plan.layout
-    return (plan.job.config.microbatch_group_size_per_vp_stage or layout.pp) if layout.interleaved else 1
-
-
-def micro_batches_for_peak(plan: Plan, stage: int) -> int:
-    """Returns the shortest step in which this stage holds as much as it does in the job's."""
-    job, layout, group = plan.job, plan.layout, _group_size(plan)
-    whole = layout.micro_batches(job)
-    in_flight = chunks_in_flight(job, whole, layout.pp, layout.vp, stage)
-    in_flight += plan.overlap.ep_overlap and layout.interleaved  # its warm-up is one pass longer
-    needed = in_flight // layout.vp + 1  # one more, so that a forward pass follows a backward pass
-    if layout.stated_chunks and layout.interleaved:  # the peak may come at any chunk of the next group
-        needed += group
-    deferred = overlaps_in_force(job, layout, plan.overlap, plan.context).deferred_micro_batches
-    if deferred and stage == layout.pp - 1:
-        needed = deferred + 1 + (group if layout.interleaved else 0)  # the last group runs with fewer in flight
-    return min(whole, -(-needed // group) * group)
 
 
 def _use_synthetic_tokens(graph: Any, plan: Plan) -> None:
@@ -151,23 +118,3 @@ def _validate_and_save_after_the_steps(graph: Any) -> None:
 
 def _savers(graph: Any) -> list[Any]:
     return [*as_list(get(get(graph, "log"), "ckpt")), *callbacks_of(graph, ModelCheckpoint)]
-
-
-class _CheckOnly(AsyncSaveShardedStrategy):
-    """Takes a checkpoint's shards as Megatron's writer would, and writes none."""
-
-    can_handle_sharded_objects = True
-
-    def async_save(self, sharded_state_dict: Any, checkpoint_dir: Any) -> Any:
-        for shard in nested_values(sharded_state_dict):
-            shard.validate_metadata_integrity()
-        return AsyncRequest(None, (), [])
-
-
-def write_no_tensors() -> None:
-    def save(real_save: Any, *args: Any, **kwargs: Any) -> Any:
-        # Whether the shards cover each tensor takes the other ranks' answers.
-        ours = {"sharded_strategy": _CheckOnly("torch_dist", 1), "validate_access_integrity": False}
-        return real_save(*args, **kwargs | ours)
-
-    dist_checkpointing.save = partial(save, dist_checkpointing.save)

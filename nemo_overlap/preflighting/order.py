@@ -8,6 +8,7 @@ from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.parsing.values import expand_spans, spans, word
 from nemo_overlap.plan.records.plan import Plan
 
+RUN_FOLDER = "run"  # in a rank's working folder, which is temporary
 Stages = Literal["all"] | tuple[int, ...]
 
 
@@ -29,6 +30,14 @@ class Named:
     recipe: str
     keys: dict[str, Any]  # with the GPU
     env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class OnBridge:
+    """One of our recipes under Megatron-Bridge, where the task says all."""
+
+    plan: Plan
+    task: Task
 
 
 def parse_stages(value: Any) -> Stages:

@@ -1,4 +1,4 @@
-"""The worker's side: puts Transformer Engine's Python under NeMo, and answers one order after another."""
+"""The worker's side: puts Transformer Engine's Python under Megatron, and answers one order after another."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ from pathlib import Path
 from nemo_overlap.emulator import te_import
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.records.plan import Plan
-from nemo_overlap.preflighting.order import Named, Stages, Submitted, stages_to_step
+from nemo_overlap.preflighting.order import Named, OnBridge, Stages, Submitted, stages_to_step
 from nemo_overlap.preflighting.result import Outcome
 from nemo_overlap.preflighting.watchdog import run_watched
 
@@ -30,26 +30,44 @@ def main(descriptor: str, te_source: str, folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # a caller that was killed could not
 
 
-def _answer(job: Submitted | Named, asked: Stages, folder: Path) -> tuple[Plan, list[Outcome]]:
+def _answer(job: Submitted | Named | OnBridge, asked: Stages, folder: Path) -> tuple[Plan, list[Outcome]]:
     # Only now may Megatron be imported.
-    from nemo_overlap import recipes
-    from nemo_overlap.preflighting.rank import run_rank
-    from nemo_overlap.preflighting.submit import submit
+    from nemo_overlap.preflighting.rank import Framework, run_rank
 
+    framework: Framework
+    if isinstance(job, OnBridge):
+        from nemo_overlap.bridge.without_gpu_packages import import_bridge
+
+        import_bridge()
+        from nemo_overlap.preflighting.bridge_rank import BridgeRank
+
+        framework, ranks_per_stage = BridgeRank(), job.plan.layout.gpus // job.plan.layout.pp
+    else:
+        from nemo_overlap.preflighting.nemo_rank import NemoRank
+
+        job = _as_on_a_node(job)
+        framework, ranks_per_stage = NemoRank(job), job.ranks_per_stage
     gc.freeze()  # a collection in a rank would otherwise copy every page of the libraries
-    if isinstance(job, Named):
-        job = submit(getattr(recipes, job.recipe)(**job.keys), None, job.env)
     plan = job.plan
     if not plan.ok:
         return plan, []
-    if job.script:  # as NeMo-Run does on a node
-        defined = runpy.run_path(job.script, run_name="__external_main__")
-        vars(sys.modules["__main__"]).update({name: v for name, v in defined.items() if not name.startswith("__")})
 
     stepped = stages_to_step(plan, asked)
     pp = plan.layout.pp
     ranks = {}
     for stage in sorted(range(pp), key=lambda stage: (stage not in stepped, -stage)):  # the slowest first
-        rank = plan.layout.gpus - 1 if 0 < stage == pp - 1 else stage * job.ranks_per_stage
-        ranks[rank] = partial(run_rank, job, rank, stage in stepped, folder)
+        rank = plan.layout.gpus - 1 if 0 < stage == pp - 1 else stage * ranks_per_stage
+        ranks[rank] = partial(run_rank, job, framework, rank, stage in stepped, folder)
     return plan, run_watched(ranks)
+
+
+def _as_on_a_node(job: Submitted | Named) -> Submitted:
+    from nemo_overlap import recipes
+    from nemo_overlap.preflighting.submit import submit
+
+    if isinstance(job, Named):
+        job = submit(getattr(recipes, job.recipe)(**job.keys), None, job.env)
+    if job.script:  # as NeMo-Run does on a node
+        defined = runpy.run_path(job.script, run_name="__external_main__")
+        vars(sys.modules["__main__"]).update({name: v for name, v in defined.items() if not name.startswith("__")})
+    return job

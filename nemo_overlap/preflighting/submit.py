@@ -14,9 +14,7 @@ from nemo_overlap.graph.pieces import require_configs
 from nemo_overlap.mcore.access import class_of, get
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.findings import JobError, error
-from nemo_overlap.preflighting.order import Submitted, require_one_gpu
-
-RUN_FOLDER = "run"  # in a rank's working folder, which is temporary
+from nemo_overlap.preflighting.order import RUN_FOLDER, Submitted, require_one_gpu
 
 
 def submit(graph: Any, gpu: str | None, env: dict[str, str]) -> Submitted:

@@ -10,10 +10,10 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
-from nemo_overlap.emulator.te_source import find_source
+from nemo_overlap.emulator.te_source import FOR_BRIDGE, FOR_NEMO, find_source
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.preflighting.judge import judge
-from nemo_overlap.preflighting.order import Named, Stages, Submitted
+from nemo_overlap.preflighting.order import Named, OnBridge, Stages, Submitted
 from nemo_overlap.preflighting.result import Preflight
 
 _INSIDE = "NEMO_OVERLAP_PREFLIGHT"
@@ -26,13 +26,13 @@ _START = (
 
 
 class Worker:
-    """Imports NeMo once for any number of preflights. Use it as a context manager."""
+    """Imports NeMo, or Bridge, once for any number of preflights. Use it as a context manager."""
 
-    def __init__(self, log: str | Path | None = None) -> None:
+    def __init__(self, log: str | Path | None = None, bridge: bool = False) -> None:
         if _INSIDE in os.environ:
             message = "The job imports your script, which then starts over. Put its calls under `if __name__ == ...`."
             raise JobError(error("script-not-guarded", message))
-        source = find_source()
+        source = find_source(FOR_BRIDGE if bridge else FOR_NEMO)
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="nemo-overlap-"))
             self._log = Path(log or Path(folder, "log"))
@@ -55,7 +55,7 @@ class Worker:
                 )
             self._cleanup = stack.pop_all()
 
-    def run(self, job: Submitted | Named, stages: Stages = ()) -> Preflight:
+    def run(self, job: Submitted | Named | OnBridge, stages: Stages = ()) -> Preflight:
         try:
             self._connection.send((job, stages))
             answer = self._connection.recv()

@@ -37,9 +37,11 @@ def _gather_uneven_lengths() -> None:
     """Experts that are split over ranks gather a different number of tokens from each."""
     gather_equals = dist.all_gather
 
-    def all_gather(tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **options: Any) -> Any:
+    def all_gather(
+        tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+    ) -> Any:
         if all(each.shape == tensor.shape for each in tensor_list):
-            return gather_equals(tensor_list, tensor, group, **options)
+            return gather_equals(tensor_list, tensor, group, async_op)
         padded = tensor.new_zeros(max(map(len, tensor_list)), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
         gathered = [torch.empty_like(padded) for _ in tensor_list]

@@ -11,6 +11,13 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 
+NEEDS_A_GPU = (
+    *("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
+    *("masked_softmax_fusion", "persist_layer_norm", "layernorm_zero_centered_gamma"),
+    *("use_transformer_engine_full_layer_spec", "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"),
+    "deallocate_pipeline_outputs",  # gloo may still be sending the output that this frees
+)
+
 
 def cpu_layer_spec(config: Any, vp_stage: int | None = None, *, seed: int) -> Any:
     """Returns Megatron's own layers, adjusted for what Transformer Engine's do on a GPU.

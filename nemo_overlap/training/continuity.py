@@ -1,11 +1,11 @@
 """Compares a resumed trainer with the run's record, in all that no key describes."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from nemo_overlap.mcore.access import explicit_arguments, get, has
 from nemo_overlap.mcore.configs import as_json
+from nemo_overlap.mcore.record import another_model, changes_between, model_of
 from nemo_overlap.node.run_record import Record
 from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.plan.records.job import Job
@@ -15,7 +15,6 @@ from nemo_overlap.training import data_order
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.starting_point import tokenizer_signature
 
-_SHAPE = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "gated_mlp", "experts", "tied_embeddings")
 # The fields that bear on what is learned, and that only an override sets. training/rates.py has Adam's own.
 _OF_THE_MODEL = (
     *("hidden_dropout", "attention_dropout", "normalization", "layernorm_epsilon", "qk_layernorm", "window_size"),
@@ -33,8 +32,7 @@ _OF_THE_DATA = ("split", "eod_mask_loss", "reset_position_ids", "reset_attention
 
 def describe_trainer(job: Job, configs: NemoConfigs) -> Record:
     """Returns the record's `model`, `fields` and `data_order`."""
-    sizes = asdict(job.model)
-    model = {name: sizes[name] for name in _SHAPE} | {"vocab_size": get(configs.config, "vocab_size")}
+    model = model_of(job, get(configs.config, "vocab_size"))
     tokenizer = get(configs.data, "tokenizer")
     if not job.synthetic_data and has(tokenizer, "vocab_size"):
         model["tokenizer"] = tokenizer_signature(tokenizer)
@@ -63,19 +61,13 @@ def blend_of(configs: NemoConfigs) -> Any:
     return {split: as_json(each) for split, each in paths.items()} if isinstance(paths, dict) else as_json(paths)
 
 
-def changes_between(before: Record, now: Record) -> dict[str, list[Any]]:
-    """Pairs the old and the new of each value that both have."""
-    return {name: [before[name], value] for name, value in now.items() if name in before and before[name] != value}
-
-
 def continuity_findings(record: Record, job: Job, configs: NemoConfigs, data_path: str | None) -> Iterator[Finding]:
     now = describe_trainer(job, configs)
     reshaped = changes_between(record.get("model", {}), now["model"])
     if reshaped.pop("tokenizer", None):
         message = "The tokenizer is not the one that the run has trained with: it splits text differently."
         yield error("another-run", f"{message} Restore its files. {START_ANOTHER}")
-    if sizes := [f"{name} {old}, not {new}" for name, (old, new) in reshaped.items() if None not in (old, new)]:
-        yield error("another-run", f"The checkpoint is of another model: it has {', '.join(sizes)}. {START_ANOTHER}")
+    yield from another_model(reshaped)
     for name, (old, new) in changes_between(record.get("fields", {}), now["fields"]).items():
         message = f"The run had {name}={old}, and continues with {new}."
         yield warning("mathematics-changed", f"{message} An override holds only for the job that has it.")

@@ -12,11 +12,12 @@ from megatron.core.datasets.gpt_dataset import GPTDataset
 from nemo.collections.llm import PreTrainingDataModule
 
 from nemo_overlap.mcore.access import get
+from nemo_overlap.mcore.record import ORDER_KEY
 from nemo_overlap.node.hosts import name_some
 from nemo_overlap.node.run_record import Record
 from nemo_overlap.plan.findings import Finding, warning
 
-RECORD_KEY = "data_order"
+RECORD_KEY = ORDER_KEY
 EARLIER_KEY = "earlier_data_orders"
 _SIGNED_ENTRIES = 64
 

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from nemo.utils import AppState
 
 from nemo_overlap.mcore.access import get
 from nemo_overlap.mcore.fields import read_layout
+from nemo_overlap.mcore.late_environment import late_environment
 from nemo_overlap.mcore.ranks import gather, split_tp_group
 from nemo_overlap.node.checkpoints import folder_of, step_of
 from nemo_overlap.node.handoff import Node
@@ -36,7 +37,6 @@ from nemo_overlap.plan.records.setting import settings_of
 from nemo_overlap.plan.resume import resolve_resumed
 from nemo_overlap.plan.rules import nemo_quirks
 from nemo_overlap.plan.rules.schedule import schedule_pins
-from nemo_overlap.plan.rules.variables import CONNECTIONS
 from nemo_overlap.training import context, data_order
 from nemo_overlap.training.configs import NemoConfigs
 from nemo_overlap.training.continuity import continuity_findings
@@ -93,7 +93,7 @@ def resolve_live(configs: NemoConfigs, model: Any, request: Request, before: Bef
             data_order.keep_order(configs.data, record)
         plan = plan.with_findings(*continuity_findings(record, job, configs, request.pins[RunOptions.data_path]))
     return plan.with_findings(
-        *_late_environment(plan, request, booted=bool(node and node.in_time)),
+        *late_environment(plan, request, booted=bool(node and node.in_time)),
         *_nccl_file_findings(get(configs.strategy, "nccl_communicator_config_path")),
         *_vocab_errors(configs),
     )
@@ -166,33 +166,6 @@ def _inspect_hardware(node: Node | None, job: Job) -> tuple[Hardware, str | None
             gpu = identify(device.name, (device.major, device.minor), device.total_memory // 1024**2)
     version = te_version()
     return replace(known, gpu=gpu, transformer_engine=version is not None, te_version=version), fabric
-
-
-def _late_environment(plan: Plan, request: Request, booted: bool) -> Iterator[Finding]:
-    """Reports a wrong connection count. The driver has read it by now, so it cannot be mended."""
-    if (wanted := plan.env.get(CONNECTIONS)) is None:
-        return
-    at_start, now = _starting_environment().get(CONNECTIONS), os.environ.get(CONNECTIONS)
-    if (now or "8") != wanted and (wanted != "8" or now == "1"):
-        problem = f"{CONNECTIONS} is {now or 'unset'}, but this job needs {wanted}. {plan.whys[CONNECTIONS].reason}"
-    elif now != at_start and not booted:
-        problem = f"{CONNECTIONS}={now} was set inside Python, which has no effect once torch or NeMo is imported."
-    else:
-        return
-    way_out = (
-        "Submit with plugins=[nemo_overlap.PerfEnvPlugin()], start the command through `nemo-overlap exec`, "
-        f"or export {CONNECTIONS}={wanted} in the shell."
-    )
-    report = error if request.strict else warning
-    yield report("environment-too-late", f"{problem} {way_out}")
-
-
-def _starting_environment() -> Mapping[str, str]:
-    try:
-        entries = Path("/proc/self/environ").read_bytes().decode(errors="replace").split("\0")
-    except OSError:
-        return os.environ
-    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 def _vocab_errors(configs: NemoConfigs) -> Iterator[Finding]:

@@ -1,45 +1,34 @@
 """Writes the run's record from the live trainer, and reads it back when the trainer resumes."""
 
-import sys
-from datetime import datetime, timezone
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
-from nemo.utils import AppState, logging
+from nemo.utils import AppState
 
-from nemo_overlap import __version__
+from nemo_overlap.mcore.record import comparable, history_of, record_of, save
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.node.run_record import (
     Record,
-    history_entry,
-    progress_at,
     read_record,
     read_resume_state,
-    write_record,
 )
 from nemo_overlap.plan.keys import MATHEMATICS, RETENTION
-from nemo_overlap.plan.records.job import Job
-from nemo_overlap.plan.records.layout import Layout
-from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import settings_of
-from nemo_overlap.plan.resume import Progress, ResumeState
+from nemo_overlap.plan.resume import ResumeState
 from nemo_overlap.run_files import RECORD_FILE
 from nemo_overlap.training import data_order
 from nemo_overlap.training.configs import NemoConfigs
-from nemo_overlap.training.continuity import blend_of, changes_between, describe_trainer
+from nemo_overlap.training.continuity import blend_of, describe_trainer
+from nemo_overlap.training.profiling import log_warning
 from nemo_overlap.training.rates import Rates, live_rates
 from nemo_overlap.training.recipe_note import RecipeNote
 from nemo_overlap.training.saving import SaveByStep
 from nemo_overlap.training.schedule_fields import in_our_terms
-
-_LIBRARIES = ("nemo-toolkit", "nemo-run", "megatron-core", "lightning", "torch", "transformer-engine")
-_WHERE = (Job.gpu, Job.num_nodes, Job.gpus_per_node)
 
 
 def resumed_folder(trainer: Any) -> Path | None:
@@ -59,22 +48,14 @@ def leave_record_in_place() -> None:
 
 
 def make_record(plan: Plan, configs: NemoConfigs, note: RecipeNote, probe: Probe | None, loaded: Rates) -> Record:
-    """Describes a trainer that is about to take its first step. `loaded` has the rates that its checkpoint had.
-
-    Of the environment it holds only the plan's variables, so no token or key gets into it.
-    """
-    planned, keys = plan.to_dict(), note.keys
-    # A plan does not show what is unset. A resumed run must know that it was.
-    planned["layout"] |= {setting.name: None for setting in settings_of(Layout) if setting.of(plan.layout) is None}
-    record = {
-        "plan": planned,
+    """Describes a trainer that is about to take its first step. `loaded` has the rates that its checkpoint had."""
+    keys = note.keys
+    record: Record = record_of(plan, probe) | {
         "mathematics": _mathematics(plan, configs, keys),
         **describe_trainer(plan.job, configs),
         "hf_config": note.hf_config,
         RunOptions.restore_from.name: keys[RunOptions.restore_from],
         "retention": _retention(configs.trainer, keys),
-        "hardware": probe.to_dict() if probe else None,
-        "versions": {"nemo-overlap": __version__, "python": sys.version.split()[0], **_versions()},
     }
     folder, step = resumed_folder(configs.trainer), configs.trainer.global_step
     earlier = read_record(folder) if folder else None
@@ -82,22 +63,15 @@ def make_record(plan: Plan, configs: NemoConfigs, note: RecipeNote, probe: Probe
         record |= {name: earlier[name] for name in ("bound_to", RunOptions.restore_from.name) if name in earlier}
         record[data_order.EARLIER_KEY] = data_order.earlier_orders(earlier, step, record[data_order.RECORD_KEY])
         earlier = data_order.as_of(earlier, step)
-    return record | {"history": _history(record, earlier, loaded, step, plan.job)}
+    return record | {"history": history_of(record, earlier, loaded._asdict(), step, plan.job)}
 
 
 def save_record(record: Record, trainer: Any) -> None:
     if record["plan"]["recipe"]:  # NeMo's WandbPlugin logs what the login node knew, and not what is in force
         for logger in (each for each in trainer.loggers if isinstance(each, WandbLogger)):
-            logger.log_hyperparams(_comparable(record) | record["plan"]["settings"])
-    if not (folder := AppState().log_dir):
-        return
-    try:
-        write_record(folder, record)
-    except OSError as problem:
-        logging.warning(
-            f"nemo-overlap: warning [record-not-written] Training goes on without a record in {folder}: {problem}. "
-            "To resume, give the same keys again, and global_batch_size."
-        )
+            logger.log_hyperparams(comparable(record) | record["plan"]["settings"])
+    if folder := AppState().log_dir:
+        save(record, folder, log_warning)
 
 
 def _retention(trainer: Any, keys: Pins) -> Record:
@@ -117,40 +91,3 @@ def _mathematics(plan: Plan, configs: NemoConfigs, keys: Pins) -> Record:
         values[RunOptions.seed.name] = keys[RunOptions.seed]
         values[RunOptions.token_dropping.name] = bool(plan.job.config.moe_pad_expert_input_to_capacity)
     return values | {"blend": blend_of(configs)}
-
-
-def _history(record: Record, earlier: Record | None, loaded: Rates, step: int, job: Job) -> list[Record]:
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    if earlier is None:
-        return [
-            history_entry(Progress().at(step, job.global_batch_size, job.seq_length), record["mathematics"], {}, now)
-        ]
-    history: list[Record] = earlier["history"]
-    # The checkpoint knows best what the run had: the record may be of a later step.
-    before = _comparable(earlier) | {name: value for name, value in loaded._asdict().items() if value is not None}
-    changes = changes_between(before, _comparable(record))
-    if not changes and step >= history[-1]["step"]:
-        return history
-    return [*history, history_entry(progress_at(history, step), record["mathematics"], changes, now)]
-
-
-def _comparable(record: Record) -> Record:
-    """Flattens the values whose changes the history lists."""
-    plan, bucket_size = record["plan"], OverlapSettings.bucket_size.name
-    where = {setting.name: plan[setting.name] for setting in _WHERE} | {bucket_size: plan["settings"][bucket_size]}
-    defaults = {each.name: each.default for each in (RunOptions.seed, RunOptions.token_dropping)}  # null in format 1
-    stated = {name: value for name, value in record["mathematics"].items() if value is not None or name not in defaults}
-    flat: Record = where | plan["layout"] | defaults | stated | record.get("fields", {})
-    if order := record.get(data_order.RECORD_KEY):
-        flat["data.seed"] = order["seed"]
-    return flat
-
-
-def _versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {}
-    for library in _LIBRARIES:
-        try:
-            versions[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:
-            versions[library] = None
-    return versions

@@ -1,13 +1,8 @@
 """Saves before Slurm takes the nodes away, and asks the batch script to requeue the job."""
 
-import functools
-import gc
-import multiprocessing
 import os
 import signal
-import threading
 import time
-from multiprocessing.managers import SyncManager
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +12,10 @@ from lightning.pytorch.callbacks import Callback
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from nemo.utils import logging
 
+from nemo_overlap.mcore.shielding import shield_children, shielded_queue
 from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
 
 _GO_ON, _OUT_OF_TIME, _TERMINATED = 0, 1, 2  # the largest of the ranks' causes counts
-_shielding = False
 
 
 class SaveBeforeStop(Callback):
@@ -37,10 +32,10 @@ class SaveBeforeStop(Callback):
         self._old_queue: list[Any] = []  # Megatron's, which may be None, while ours is in its place
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _shield_children(stage == "fit")
+        shield_children(stage == "fit")
         if stage == "fit" and trainer.checkpoint_callback and not self._old_queue:
             self._old_queue.append(filesystem_async._results_queue)
-            filesystem_async._results_queue = _shielded_queue()
+            filesystem_async._results_queue = shielded_queue()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._old_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
@@ -71,7 +66,7 @@ class SaveBeforeStop(Callback):
             saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _shield_children(False)
+        shield_children(False)
         if self._old_queue:  # our queue's process ends when the last save has let go of it
             filesystem_async._results_queue = self._old_queue.pop()
         # After a fit that ends well, Lightning has already put back the handler from before its own.
@@ -105,57 +100,3 @@ class SaveBeforeStop(Callback):
         dist.barrier()  # the first rank to exit may take the others with it
         trainer.should_stop = True
         trainer.limit_val_batches = 0  # Lightning would validate on its way out
-
-
-def _shielded_queue() -> Any:
-    """Returns a queue for the checkpoint writers' results, whose process is forked, and so shielded.
-
-    Megatron would spawn one at the first save. SIGTERM ends that one, and no later save can then report its result.
-    """
-    manager = SyncManager(ctx=multiprocessing.get_context("fork"))
-    was_collecting = gc.isenabled()
-    gc.disable()  # a forked process must not free the rank's CUDA objects
-    try:
-        manager.start(_serve_only, (os.getpid(),))
-    finally:
-        if was_collecting:
-            gc.enable()
-    return manager.Queue()
-
-
-def _serve_only(rank_pid: int) -> None:
-    """Ends this process with its rank, even a killed one: it shares the rank's GPU handles and sockets."""
-
-    def watch() -> None:
-        while os.getppid() == rank_pid:
-            time.sleep(1)
-        os._exit(0)
-
-    gc.freeze()  # so that only this process's own objects are collected
-    gc.enable()
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _shield_children(on: bool) -> None:
-    """Sets whether processes forked from now on obey SIGTERM only when their parent sends it.
-
-    SIGTERM reaches the data loader's workers and the checkpoint writers too, and the last step needs them.
-    """
-    global _shielding
-    _shielding = on
-    _register_shield()
-
-
-@functools.cache
-def _register_shield() -> None:
-    def obey_only_the_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    def in_child() -> None:
-        if _shielding:
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            threading.Thread(target=obey_only_the_parent, daemon=True).start()
-
-    os.register_at_fork(after_in_child=in_child)

@@ -58,7 +58,10 @@ def test_the_users_keys_and_variables_win_and_the_rest_applies():
     plan = plan_of(tuned=FILE, bucket_size="32M", recompute="full", request=dict(env={CONNECTIONS: "1"}))
     assert (plan.layout.tp, plan.layout.recompute, plan.overlap.bucket_size) == (8, "full", 2**25)
     assert (plan.env[CONNECTIONS], plan.origins["bucket_size"], codes(plan)) == ("1", "user", {"connections"})
-    assert f"bucket_size={2**25} {CONNECTIONS}=1 in place of what was measured" in message(plan, "tuned")
+    assert (
+        f"bucket_size={2**25} recompute=full recompute_layers=80 {CONNECTIONS}=1 in place of what was measured"
+        in message(plan, "tuned")
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,15 @@ from nemo.utils import AppState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_overlap.mcore.access import is_a
+from nemo_overlap.mcore.step_times import rates
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.records.hardware import GPUS, identify
 from nemo_overlap.recipes import llama3_8b_perf
 from nemo_overlap.report.collect import collect
+from nemo_overlap.run_files import OUTCOME_FILE
 from nemo_overlap.training import throughput
 from nemo_overlap.training.profiling import Profile
-from nemo_overlap.training.throughput import OUTCOME_FILE, Throughput, rates
+from nemo_overlap.training.throughput import Throughput
 from tests.support.plans import plan_of
 
 

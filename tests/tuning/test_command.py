@@ -9,6 +9,7 @@ import pytest
 from lightning.pytorch.callbacks import LearningRateMonitor
 from nemo.collections import llm
 from nemo.lightning.pytorch.callbacks import NsysCallback
+from nemo.lightning.pytorch.optim import WarmupAnnealingScheduler
 
 from nemo_overlap import JobError, check, tune, with_overlap
 from nemo_overlap.mcore.access import class_of, get
@@ -89,7 +90,7 @@ def test_a_trial_has_nothing_that_would_fail_it_or_change_its_time():
     recipe = llama3_70b_perf(**REAL_DATA, profile_steps="3-5")
     recipe.trainer.callbacks += [run.Config(LearningRateMonitor), run.Config(NsysCallback, start_step=3, end_step=5)]
     recipe.data.rampup_batch_size = [32, 32, 100_000]
-    recipe.optim.lr_scheduler.warmup_ratio = 0.1
+    recipe.optim.lr_scheduler = run.Config(WarmupAnnealingScheduler, warmup_ratio=0.1)
     trial = trial_recipe(recipe, check(llama3_70b_perf()).job)
     kept = {class_of(each).__name__ for each in trial.trainer.callbacks}
     assert not kept & {"LearningRateMonitor", "NsysCallback", "Profile", "SaveBeforeStop"}

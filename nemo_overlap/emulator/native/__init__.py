@@ -4,6 +4,7 @@ Each makes the checks that the real one makes and allocates its outputs. If the 
 """
 
 import inspect
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -20,13 +21,17 @@ from nemo_overlap.emulator.native import (
     quantized,
     rotary,
     router,
+    te_2_16,
     userbuffers,
 )
+from nemo_overlap.emulator.te_source import FOR_BRIDGE
 
-_MODULES = (
+_MODULES = [
     *(attention, cross_entropy, experts, gemm, norms, optimizer),
     *(quantized, rotary, router, userbuffers, weight_gradient),
-)
+]
+if version("transformer_engine").startswith(f"{FOR_BRIDGE.series}."):
+    _MODULES.append(te_2_16)
 STAND_INS = {name: getattr(module, name) for module in _MODULES for name in module.__all__}
 STAND_INS |= {  # what NVIDIA's image answers
     "get_cudnn_version": lambda: 91300,
@@ -45,7 +50,7 @@ def call_native(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
             return STAND_INS[name](*args, **kwargs)
     except TypeError:
         if not _accepts(STAND_INS[name], args, kwargs):
-            beyond_the_emulator(f"{name} as this release of Transformer Engine calls it, and follows 2.9")
+            beyond_the_emulator(f"{name} as this release of Transformer Engine calls it, and follows 2.9 and 2.16")
         raise
 
 

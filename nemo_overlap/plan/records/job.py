@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from nemo_overlap.plan.parsing.values import boolean, choice, count, non_negative, positive
 from nemo_overlap.plan.records.hardware import FP8, Precision, gpu_key
@@ -93,8 +93,11 @@ class Job:
     own_layout: dict[str, Any] | None = None  # of a recipe that is not ours, which a search has to beat
     kept_layout: list[str] | None = None  # the settings that no advice may change in such a recipe
 
+    framework: Literal["nemo", "bridge"] = "nemo"  # what trains it: NeMo 2, or Megatron-Bridge
+
     # From one of our recipes.
     recipe: str = ""  # its name; empty for any other
+    hf_config: dict[str, Any] | None = None  # of hf_model_perf on Bridge, where no saved recipe brings it to the node
     variants: tuple[Variant, ...] = ()
     published_seq_length: int | None = None  # what the variants were measured at
     recipe_lr: float | None = None  # its peak learning rate, for training from scratch
@@ -123,6 +126,10 @@ class Job:
     @property
     def gpus(self) -> int:
         return self.num_nodes * self.gpus_per_node
+
+    @property
+    def on_bridge(self) -> bool:
+        return self.framework == "bridge"
 
     @property
     def fp8(self) -> bool:

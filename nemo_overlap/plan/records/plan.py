@@ -106,6 +106,7 @@ class Plan:
             "format": 1,
             "ok": self.ok,
             "recipe": self.job.recipe,
+            **({"framework": self.job.framework} if self.job.on_bridge else {}),
             "gpu": self.gpu,
             "num_nodes": self.job.num_nodes,
             "num_gpus_per_node": self.job.gpus_per_node,

@@ -30,7 +30,7 @@ def configured_context(job: Job, layout: Layout) -> ContextParallelPlan | None:
 
 def comm_type_findings(job: Job, layout: Layout, request: Request) -> Iterator[Finding]:
     kind, sizes = job.config.cp_comm_type, job.config.hierarchical_context_parallel_sizes
-    if kind == "a2a+p2p" and not request.corrects:
+    if kind == "a2a+p2p" and not (request.corrects or job.on_bridge):
         yield nemo_quirks.NO_HIERARCHICAL_GROUPS
     else:
         yield from _comm_type_errors(job, layout)

@@ -72,7 +72,8 @@ def decide_environment(hardware: Hardware, layout: Layout, job: Job | None, deci
     if job:
         _decide_kernels(job, layout, env)
     for name, (value, reason) in variables.ALWAYS.items():
-        env.put(name, value, reason)
+        if not (name.startswith("NEMO_") and job and job.on_bridge):
+            env.put(name, value, reason)
     _decide_allocator(gpu, layout, job, env)
     decisions.findings += _site_findings(env)
 
@@ -194,7 +195,7 @@ def _for_hangs(job: Job | None) -> Iterator[tuple[str, str, str]]:
     if job and (job.run_dir or job.recipe):
         run_dir = job.run_dir or f"{nemo_quirks.RUNS_FOLDER}/{job.recipe}"
         yield variables.DUMP_FILE, f"{run_dir}/flight_recorder/rank_", reason
-    if job and job.recipe:
+    if job and job.recipe and not job.on_bridge:
         yield variables.HEARTBEAT, str(job.startup_timeout_s), nemo_quirks.HEARTBEAT_REASON
 
 

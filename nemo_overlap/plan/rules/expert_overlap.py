@@ -64,7 +64,7 @@ def _unsuited_model(job: Job) -> Iterator[str]:
         yield f"It needs model.config.moe_token_dispatcher_type='alltoall', not {config.moe_token_dispatcher_type!r}."
     if config.moe_shared_expert_overlap and job.model.shared_ffn:
         yield "It runs the shared experts itself. Set model.config.moe_shared_expert_overlap=False."
-    if job.precision == "fp32" and not job.rehearsal:
+    if job.precision == "fp32" and (job.on_bridge or not job.rehearsal):
         yield "Megatron supports it only in 16 bits. Use bf16."
     if job.adapters or config.mtp_num_layers or not job.model.is_standard_transformer:
         yield "It has been checked only for GPT-style models without adapters or multi-token prediction."

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from nemo_overlap.plan.estimate.stages import recomputes
 from nemo_overlap.plan.findings import Finding, error, note, warning
+from nemo_overlap.plan.records.context_parallel import ContextParallelPlan
 from nemo_overlap.plan.records.hardware import CPU, GPUS, Gpu
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules import bridge_quirks, nemo_quirks
 from nemo_overlap.plan.rules.recompute import recompute_findings
 
 _NEED_THE_EMULATOR = (Layout.fsdp, Layout.offload_layers, Layout.buffer_registration)
@@ -40,9 +41,11 @@ def option_findings(pins: Pins) -> Iterator[Finding]:
         yield warning("profile-without-steps", message)
 
 
-def setting_findings(job: Job, layout: Layout) -> Iterator[Finding]:
+def setting_findings(job: Job, layout: Layout, context: ContextParallelPlan) -> Iterator[Finding]:
     """Checks the other settings. `job.config` must already hold those that the plan sets."""
-    yield from nemo_quirks.setting_errors(job, layout)
+    yield from (
+        bridge_quirks.setting_errors(job, layout, context) if job.on_bridge else nemo_quirks.setting_errors(job, layout)
+    )
     if layout.fsdp:
         yield from _fsdp_findings(job)
     yield from _shared_expert_findings(job, layout)
@@ -95,13 +98,14 @@ def _rehearsal_errors(job: Job, layout: Layout) -> Iterator[Finding]:
     if job.precision == "fp16":
         asked.append(job.precision)
     if job.without_gpu and asked:
-        message = f"A plain rehearsal cannot run {', '.join(asked)}. Add emulate=True, or leave that out."
+        way_out = "Leave that out." if job.on_bridge else "Add emulate=True, or leave that out."
+        message = f"A plain rehearsal cannot run {', '.join(asked)}. {way_out}"
         yield error("rehearsal-needs-gpu", message)
 
 
 def _fsdp_findings(job: Job) -> Iterator[Finding]:
     config = job.config
-    if config.use_precision_aware_optimizer:
+    if config.use_precision_aware_optimizer and not job.on_bridge:  # whose later Megatron has mended that
         yield error(
             "fsdp-precision-aware",
             "With use_precision_aware_optimizer=True, Adam looks for gradients where FSDP puts none, and no weight "

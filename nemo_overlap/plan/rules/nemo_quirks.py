@@ -33,7 +33,7 @@ RUNS_FOLDER = "nemo_experiments"
 
 
 def tensor_overlap_obstacles(job: Job, request: Request) -> Iterator[Obstacle]:
-    if request.corrects:
+    if request.corrects or job.on_bridge:
         return
     if job.fp8 and job.config.first_last_layers_bf16:
         why = "FP8 with bf16 end layers needs two sets of buffers, which take TE 2.8 and CommOverlapCallback."
@@ -72,6 +72,8 @@ HEARTBEAT_REASON = "NeMo takes this for the timeout of its first process group, 
 
 def why_not_fsdp(job: Job) -> str | None:
     """Says what rules FSDP out for this job, in any layout."""
+    if job.on_bridge:
+        return None
     if job.restores:
         return "NeMo cannot load restore_from's checkpoint under FSDP."
     if job.writes_checkpoints:
@@ -81,6 +83,8 @@ def why_not_fsdp(job: Job) -> str | None:
 
 def crashes(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | None], Obstacle]]:
     """Yields each setting that must be turned off, with the reason."""
+    if job.on_bridge:
+        return
     if job.config.use_transformer_engine_full_layer_spec and job.te_layers:
         why = "Its layer class is in nemo.collections.nlp, which NeMo no longer ships."
         yield ObservedConfig.use_transformer_engine_full_layer_spec, Obstacle("full-layer-spec", why)

@@ -39,6 +39,8 @@ def _beyond_repair(job: Job) -> Iterator[Finding]:
 
 def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
     """Yields the defects of Megatron that our callback repairs in the live objects."""
+    if job.on_bridge:  # each is NeMo's own, or of the Megatron that NeMo needs
+        return
     bf16_gradients = (job.precision == "bf16" or job.quantised) and not job.grad_reduce_in_fp32
     if layout.fsdp and layout.replicas > 1 and bf16_gradients:
         yield error(
@@ -73,7 +75,7 @@ def _unrepaired(job: Job, layout: Layout) -> Iterator[Finding]:
 
 
 def _crashes(job: Job, layout: Layout) -> Iterator[tuple[Setting[bool | None], Obstacle]]:
-    if job.config.average_in_collective and layout.fsdp:
+    if job.config.average_in_collective and layout.fsdp and not job.on_bridge:
         why = "Megatron's FSDP then asks for the size of a process group that it does not have."
         yield RecipeSettings.average_in_collective, Obstacle("fsdp-averaging", why)
     if job.config.check_for_nan_in_grad and job.precision == "fp16":

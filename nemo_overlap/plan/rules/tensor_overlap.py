@@ -13,7 +13,7 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.request import Request
-from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.rules import bridge_quirks, nemo_quirks
 from nemo_overlap.plan.rules.decisions import Decisions, Obstacle
 from nemo_overlap.plan.rules.userbuffer_choice import decide_table
 
@@ -114,4 +114,5 @@ def _obstacles(job: Job, hardware: Hardware, layout: Layout, request: Request) -
     if job.fp8 and config.first_last_layers_bf16 and version and version < (2, 8):
         why = "FP8 with bf16 end layers needs two sets of buffers, which take TE 2.8 and CommOverlapCallback."
         yield Obstacle("tp-overlap-two-precisions", why, harmful=True)
+    yield from bridge_quirks.tensor_overlap_obstacles(job)
     yield from nemo_quirks.tensor_overlap_obstacles(job, request)

@@ -1,0 +1,143 @@
+"""Trains one of our recipes with Bridge's `pretrain`, in a process that has booted."""
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.bridge.training.callbacks import Callback
+from megatron.bridge.training.gpt_step import forward_step
+from megatron.bridge.training.pretrain import pretrain
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+from nemo_overlap.bridge.callback import OverlapCallback, warn
+from nemo_overlap.bridge.job import launched_rank
+from nemo_overlap.bridge.recipe_config import blend_of, config_for, run_folder
+from nemo_overlap.mcore import record
+from nemo_overlap.mcore.shielding import shield_children, shielded_queue
+from nemo_overlap.node import lock
+from nemo_overlap.node.handoff import Node
+from nemo_overlap.node.run_record import read_record
+from nemo_overlap.plan.estimate.checkpoint import save_lead_s
+from nemo_overlap.plan.findings import raise_errors, warning
+from nemo_overlap.plan.records.pins import Pins
+from nemo_overlap.plan.records.plan import Plan
+from nemo_overlap.plan.records.run_options import RunOptions
+from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
+
+
+class Training:
+    """A job on its node. `config` may be changed until `run`."""
+
+    def __init__(self, node: Node, plan: Plan) -> None:
+        self.plan, self._node, self._keys = plan, node, _keys_in_force(node)
+        self._options = self._keys.laid_over(RunOptions())
+        self._folder = run_folder(plan.job, self._options)
+        self.config = config_for(plan, self._options)
+        if plan.job.rehearsal:
+            from nemo_overlap.bridge import on_cpu  # a GPU run never loads the CPU stand-in
+
+            on_cpu.shrink(self.config, self._options)
+
+    def run(self, *others: Any) -> None:
+        """`others` are further callbacks."""
+        job, resumed = self.plan.job, self._node.resume_state
+        if resumed and resumed.progress.step >= (self.plan.schedule.max_steps or 0):
+            print(f"nemo-overlap: The run has finished, at step {resumed.progress.step:,}. To go on, raise max_steps.")
+            return
+        self._compare_with_record()
+        if job.rehearsal and launched_rank() is None:
+            from nemo_overlap.rehearsal.forking import run_forked
+
+            with tempfile.TemporaryDirectory() as folder:
+                run_forked([partial(self._as_fork, rank, Path(folder), others) for rank in range(job.gpus)])
+        else:
+            self._as_rank(launched_rank() or 0, None, others)
+
+    def _compare_with_record(self) -> None:
+        if not (self._node.resume_state and (earlier := read_record(self._folder))):
+            return
+        job, before, blend = self.plan.job, earlier["mathematics"], blend_of(self._options)
+        raise_errors(
+            record.another_model(record.changes_between(earlier["model"], record.model_of(job, job.model.vocab)))
+        )
+        if (
+            before[RunOptions.data_path.name] == self._options.data_path
+            and before["blend"] != blend
+            and not launched_rank()
+        ):
+            message = f"The run had the data {before['blend']!s:.300}, and continues with {blend!s:.300}."
+            warn(warning("mathematics-changed", message))
+
+    def _as_fork(self, rank: int, folder: Path, others: Sequence[Any]) -> None:
+        from nemo_overlap.rehearsal.forking import become_rank
+
+        become_rank(rank)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(self.plan.job.gpus))
+        self._as_rank(rank, dist.FileStore(str(folder / "store"), self.plan.job.gpus), others)  # a file opens no port
+
+    def _as_rank(self, rank: int, store: Any, others: Sequence[Any]) -> None:
+        job = self.plan.job
+        ours = OverlapCallback(self.plan, self._keys, self._node.probe, self._folder, blend_of(self._options))
+        callbacks: list[Any] = [ours]
+        with contextlib.ExitStack() as stack:
+            held = lock.acquire(self._folder) if job.saves and rank == 0 else None
+            if held:
+                stack.callback(held.release)
+            if job.saves:
+                shield_children(True)
+                filesystem_async._results_queue = shielded_queue()
+                lead_s = self._options.save_lead_s
+                callbacks.append(_SaveInTime(save_lead_s(job) if lead_s is None else lead_s, held))
+            if job.rehearsal:
+                from nemo_overlap.bridge import on_cpu
+
+                on_cpu.become_cpu_rank(job.startup_timeout_s, store)
+                callbacks.append(on_cpu.Progress(ours))
+            if rank == 0:
+                ours.status.begin(self._folder, job.saves)
+            self._pretrain(rank, ours, [*callbacks, *others])
+        if job.rehearsal:
+            dist.barrier()  # a rank that leaves early breaks the others' last exchanges
+            dist.destroy_process_group()
+
+    def _pretrain(self, rank: int, ours: OverlapCallback, callbacks: list[Any]) -> None:
+        try:
+            pretrain(self.config, forward_step, callbacks=callbacks)
+        except BaseException as problem:
+            if not isinstance(problem, SystemExit) or problem.code:  # Bridge exits with 0 when it has saved and stops
+                ours.status.fail(problem, rank, ours.step)
+                raise
+        cut_short = ours.step < self.config.train.train_iters
+        ours.status.end(cut_short)
+        if cut_short and rank == 0 and (marker := os.environ.get(REQUEUE_MARKER_VARIABLE)):
+            Path(marker).touch()
+
+
+def _keys_in_force(node: Node) -> Pins:
+    """Returns the user's keys, and those that a resumed run takes from its record."""
+    request, resumed = node.task.request, node.resume_state
+    return resumed.mathematics_for(request) | resumed.retention_for(request) | request.pins if resumed else request.pins
+
+
+class _SaveInTime(Callback):
+    """Has Bridge save and stop `lead_s` before Slurm's time limit, and never in a folder that another job has taken."""
+
+    def __init__(self, lead_s: int, held: lock.Lock | None) -> None:
+        self._lead_s, self._held, self._step_began = lead_s, held, 0.0
+
+    def on_train_step_start(self, context: Any) -> None:
+        self._step_began = time.time()
+
+    def on_train_step_end(self, context: Any) -> None:
+        state, deadline = context.state, os.environ.get(DEADLINE_VARIABLE, "")
+        if deadline.isdecimal():
+            last_start = int(deadline) - self._lead_s - (time.time() - self._step_began)
+            state.cfg.train.exit_duration_in_mins = max(1e-9, (last_start - state.start_time) / 60)  # 0 is no limit
+        if self._held and (state.train_state.step + 1) % state.cfg.checkpoint.save_interval == 0:
+            self._held.require_held()
