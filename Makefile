@@ -4,7 +4,7 @@ MARKS ?=
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: rehearse test test-nemo quick gpu test-install test-image sweep bench lint format golden constraints
+.PHONY: rehearse test test-nemo quick gpu test-install test-image test-bridge sweep bench lint format golden constraints
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,15 @@ test-install:
 
 test-image: .cache/image/installed  # trains on the NeMo, NeMo-Run and Megatron of NVIDIA's image; needs Slurm
 	$(BIN)/pytest tests/image
+
+.cache/bridge/installed: tests/bridge/environment.sh tests/bridge/constraints.txt
+	rm -rf $(@D)
+	tests/bridge/environment.sh $(@D)
+	touch $@
+
+test-bridge: .cache/bridge/installed  # on Megatron-Bridge, without NeMo; needs micromamba and Slurm
+	.cache/bridge/bin/pytest tests/bridge/with_te
+	.cache/bridge/bin/pytest tests/bridge/on_cpu
 
 sweep: .venv/installed  # preflights every variant and default, NeMo's own recipes and 500 drawn jobs; too long for CI
 	$(BIN)/python -m benchmarks.sweep

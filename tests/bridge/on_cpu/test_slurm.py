@@ -33,6 +33,7 @@ def submit(task, **executor):
 
 @pytest.fixture
 def job(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     job = Job(cluster, tmp_path)
     for name, value in job.env.items():
         monkeypatch.setenv(name, value)
