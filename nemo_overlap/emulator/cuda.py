@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from megatron.core import nccl_allocator
 from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding
+from transformer_engine.pytorch import graph as te_graph
 from transformer_engine.pytorch import utils as te_utils
 
 from nemo_overlap.emulator import collectives, streams, tensors
@@ -175,6 +176,7 @@ def install() -> None:
     # What still reaches this is a real call to CUDA, which nothing above has caught.
     torch.cuda._lazy_init = lambda: beyond_the_emulator(f"torch.cuda.{sys._getframe(1).f_code.co_name}")
     replace_names(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop"), _nothing))
+    vars(te_graph).update(_graph_pool_handle=graph_names["graph_pool_handle"])  # it imports torch's private one
     torch.version.cuda = _CUDA_VERSION
     torch.cuda.nccl.version = lambda: _NCCL_VERSION
     torch._C._cuda_clearCublasWorkspaces = _nothing

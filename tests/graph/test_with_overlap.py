@@ -18,6 +18,7 @@ from nemo_overlap.recipes import llama3_8b_perf
 from tests.support.emulated import in_own_process
 from tests.support.plans import codes, message
 from tests.support.training import on_node, run_recipe
+from tests.support.tunings import conducted, with_a_better_way
 
 
 def llama(**arguments):
@@ -115,15 +116,24 @@ COMPANIONS = dict(data_path={"tokenizer": "t.model"}, profile_ranks={"profile_st
 
 
 @pytest.mark.parametrize("key", [name for name, setting in KEYS.items() if not setting.callback])
-def test_every_key_changes_the_recipe(key):
+def test_every_key_changes_the_recipe(key, tmp_path):
     def without_the_note(recipe):
-        if key not in ("gpu", "spare_memory_gib", "numa_binding"):  # which only the plan reads
+        if key not in ("gpu", "spare_memory_gib", "numa_binding", "tuned"):  # which only the plan reads
             recipe.trainer.callbacks[0].recipe = {}
         return recipe
 
     others = COMPANIONS.get(key, {})
-    changed = with_overlap(qwen(), **others, **{key: VALUES.get(key, True)})
+    value = VALUES.get(key, True)
+    if key == "tuned":
+        conducted(value := tmp_path / "tuned.json", with_a_better_way)
+    changed = with_overlap(qwen(), **others, **{key: value})
     assert without_the_note(changed) != without_the_note(with_overlap(qwen(), **others))
+
+
+def test_a_tuned_file_for_another_model_is_said_not_to_apply(tmp_path):
+    conducted(tmp_path / "tuned.json", with_a_better_way)
+    plan = check(with_overlap(qwen(), tuned=tmp_path / "tuned.json"), gpu="h100")
+    assert [finding.level for finding in plan.findings if finding.code.startswith("tuned")] == ["warning"]
 
 
 def test_the_plan_has_the_keys():

@@ -4,10 +4,10 @@ Each makes the checks that the real one makes and allocates its outputs. If the 
 """
 
 import inspect
-from importlib.metadata import version
 from typing import Any
 
 import torch
+import transformer_engine
 
 from nemo_overlap.emulator import weight_gradient
 from nemo_overlap.emulator.device import DEVICE, beyond_the_emulator
@@ -30,7 +30,7 @@ _MODULES = [
     *(attention, cross_entropy, experts, gemm, norms, optimizer),
     *(quantized, rotary, router, userbuffers, weight_gradient),
 ]
-if version("transformer_engine").startswith(f"{FOR_BRIDGE.series}."):
+if transformer_engine.__version__.startswith(f"{FOR_BRIDGE.series}."):
     _MODULES.append(te_2_16)
 STAND_INS = {name: getattr(module, name) for module in _MODULES for name in module.__all__}
 STAND_INS |= {  # what NVIDIA's image answers
