@@ -176,7 +176,8 @@ def install() -> None:
     # What still reaches this is a real call to CUDA, which nothing above has caught.
     torch.cuda._lazy_init = lambda: beyond_the_emulator(f"torch.cuda.{sys._getframe(1).f_code.co_name}")
     replace_names(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop"), _nothing))
-    vars(te_graph).update(_graph_pool_handle=graph_names["graph_pool_handle"])  # it imports torch's private one
+    # They keep tensors by their raw addresses in a graph's pool.
+    vars(te_graph).update(_graph_pool_handle=partial(beyond_the_emulator, "Transformer Engine's CUDA graphs"))
     torch.version.cuda = _CUDA_VERSION
     torch.cuda.nccl.version = lambda: _NCCL_VERSION
     torch._C._cuda_clearCublasWorkspaces = _nothing

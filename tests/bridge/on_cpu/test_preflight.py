@@ -11,7 +11,7 @@ from tests.support.commands import command
     ("job", "kinds"),
     [
         ("llama3_70b_perf --gpu h100", {"tp", "pp", "cp", "dp"}),
-        ("llama3_70b_perf --gpu b200", {"tp", "pp", "cp", "dp"}),
+        ("llama3_70b_perf cuda_graphs=False --gpu b200", {"tp", "pp", "cp", "dp"}),
         ("mixtral_8x7b_perf --gpu h100", {"pp", "dp", "ep"}),
     ],
 )
@@ -24,6 +24,12 @@ def test_a_recipe_passes(job, kinds, tmp_path):
     for rank in result["ranks"]:
         assert rank["weights_updated"]
         assert kinds <= {each["kind"] for each in rank["collectives"]}
+
+
+def test_with_cuda_graphs_it_says_that_it_cannot_tell(tmp_path):
+    done = command("nemo-overlap", "preflight", "llama3_8b_perf", "cuda_graphs=True", "--gpu", "b200", cwd=tmp_path)
+    assert "lacks Transformer Engine's CUDA graphs" in " ".join(done.stdout.split()), done.stdout + done.stderr
+    assert "cannot tell" in done.stdout
 
 
 def test_a_run_with_real_data_also_validates_and_saves(tmp_path):
