@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from nemo_overlap.plan.findings import Finding, JobError, error, warning
 from nemo_overlap.plan.parsing.values import expand_spans, spans
@@ -55,7 +55,7 @@ class Tracer:
             return
         if self._profiler is None:
             activities = [ProfilerActivity.CPU]
-            if torch.cuda.is_available():
+            if torch.cuda.is_available() and ProfilerActivity.CUDA in supported_activities():
                 activities.append(ProfilerActivity.CUDA)
             self._profiler = profile(activities=activities)
             self._first_step = step

@@ -157,6 +157,7 @@ def test_a_saved_context_loads_without_this_package(monkeypatch, tmp_path):
     callback.setup(trainer, model, "fit")
     assert model.config.tp_comm_overlap
     assert model.config.defer_embedding_wgrad_compute
+    vars(model)["module"] = None  # Megatron's wrapper, which only the repairs above would read
     trainer.strategy.megatron_parallel = [model]
     callback.on_fit_start(trainer, model)
     io.TrainerContext.from_trainer(trainer).io_dump(tmp_path / "context", yaml_attrs=["model"])

@@ -150,7 +150,7 @@ OF_THE_GRAPH = dict(
 
 
 def test_the_table_of_keys_is_whole():
-    elsewhere = {"restore_from", "numa_binding"}  # a warning, and the boot stage's own
+    elsewhere = {"restore_from", "numa_binding", "tuned"}  # a warning, the boot stage's own, and the plan's
     others = {each.name for each in settings_of(RunOptions) if each.kept != "mathematics"}
     assert others == {*OF_THE_GRAPH, *elsewhere} < set(KEYS)
 

@@ -15,7 +15,7 @@ from nemo.utils import AppState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_overlap.mcore.access import is_a
-from nemo_overlap.mcore.step_times import rates
+from nemo_overlap.mcore.step_times import StepTimes, rates
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.records.hardware import GPUS, identify
 from nemo_overlap.recipes import llama3_8b_perf
@@ -70,11 +70,9 @@ class OnAnH100(Throughput):
 
     def on_train_start(self, trainer, pl_module):
         super().on_train_start(trainer, pl_module)
-        self._gpu, self.touched = GPUS["h100"], set()
-        self._job = replace(self._job, precision="bf16")
-        predicted = plan_of().predicted
-        step = replace(predicted.step, step_s=1.5, tokens_per_s_per_gpu=1000.0, mfu=0.25)
-        self._plan = replace(self._plan, predicted=replace(predicted, step=step))
+        step = replace(plan_of().predicted.step, step_s=1.5, tokens_per_s_per_gpu=1000.0, mfu=0.25)
+        self.times = StepTimes(replace(self._plan.job, precision="bf16"), GPUS["h100"], step, print)
+        self.touched = set()
 
     def on_train_batch_end(self, trainer, *arguments):
         with torch.profiler.profile() as profiler:

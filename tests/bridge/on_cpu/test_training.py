@@ -114,7 +114,8 @@ def test_a_model_from_its_config_json(family, tmp_path):
 
 
 def test_the_command_trains_and_status_and_report_read_the_run(tmp_path):
-    keys = ["rehearse=True", "max_steps=8", "save_every=4", "profile_steps=5-6", f"dir={tmp_path}", "name=run"]
+    keys = ["rehearse=True", "num_gpus_per_node=2", "global_batch_size=4", "max_steps=8", "save_every=4"]
+    keys += ["profile_steps=6", f"dir={tmp_path}", "name=run"]
     done = command("python", "-m", "nemo_overlap.bridge", LLAMA, *keys, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     assert "step 8/8" in done.stdout
