@@ -17,7 +17,7 @@ from nemo_overlap.mcore.ranks import split_tp_group
 from nemo_overlap.node.agreement import Vote
 from nemo_overlap.plan.parsing.userbuffer_table import read_table
 from nemo_overlap.plan.rules.userbuffer_presets import PRESETS
-from nemo_overlap.training import ranks, userbuffers
+from nemo_overlap.training import userbuffers
 from tests.support import te
 from tests.support.live import be_on, set_up, trainer_and_model
 from tests.support.plans import codes, message
@@ -173,7 +173,7 @@ def test_bad_arguments_fail_at_once():
 )
 def test_it_checks_that_the_environment_was_set_in_time(monkeypatch, at_start, now, said):
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    monkeypatch.setattr("nemo_overlap.training.live_plan._starting_environment", lambda: {name: at_start})
+    monkeypatch.setattr("nemo_overlap.mcore.late_environment._starting_environment", lambda: {name: at_start})
     if now:
         monkeypatch.setenv(name, now)
     set_up(callback := CommOverlapCallback(), tp=2)
@@ -185,7 +185,8 @@ def test_it_checks_that_the_environment_was_set_in_time(monkeypatch, at_start, n
 
 def test_ranks_with_different_plans_stop(monkeypatch):
     monkeypatch.setattr(
-        ranks, "gather", lambda mine: [mine, Vote("h100", "other", "n9") if isinstance(mine, Vote) else mine]
+        "nemo_overlap.training.callback.gather",
+        lambda mine: [mine, Vote("h100", "other", "n9") if isinstance(mine, Vote) else mine],
     )
     with pytest.raises(JobError, match=r"different plans: .*on n9"):
         set_up(CommOverlapCallback())
