@@ -70,6 +70,7 @@ def prepared(context, tp=1, config=None, nccl_file=None, cuda_graphs=False):
     strategy = SimpleNamespace(nccl_communicator_config_path=nccl_file)
     owner = ContextParallelism()
     owner.prepare(plan, SimpleNamespace(config=config or users_config(), strategy=strategy), None)
+    dist.barrier()  # or a rank could free a group that a slower one is still connecting to
     return owner
 
 
