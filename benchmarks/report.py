@@ -1,6 +1,7 @@
 """The cost of `nemo-overlap report`, beside HolisticTraceAnalysis (HTA), and the cost of the Throughput callback.
 
 python -m benchmarks.report traces FOLDER [--hta-python PYTHON]
+python -m benchmarks.report ranks
 python -m benchmarks.report callback
 """
 
@@ -118,16 +119,40 @@ def callback_cost():
             fdl.build(recipe)()
 
 
+def write_ranks(folder, count):
+    """Made-up traces of a job with eight stages, each with 3,000 kernels that compute and 1,500 that communicate."""
+    groups = ("TENSOR_MODEL", "CONTEXT", "EXPERT_MODEL", "PIPELINE_MODEL", "DATA")
+    for rank in range(count):
+        events = [dict(ph="X", cat="kernel", name="gemm", ts=n * 900.7, dur=700.3 + rank % 9) for n in range(3000)]
+        for n in range(1500):
+            group = {"Process Group Description": f"{groups[n % 5]}_PARALLEL_GROUP"}
+            events.append(dict(ph="X", cat="kernel", name="ncclDevKernel", ts=n * 1801.4, dur=880.9, args=group))
+        ranks = list(range(rank % (count // 8), count, count // 8))
+        info = dict(rank=rank, world_size=count, pg_config=[dict(pg_desc="PIPELINE_MODEL_PARALLEL_GROUP", ranks=ranks)])
+        trace = dict(distributedInfo=info, host_name=f"n{rank // 8}", traceEvents=events)
+        Path(folder, f"rank{rank}.json").write_bytes(msgspec.json.encode(trace))
+
+
+def many_ranks():
+    for count in (160, 320, 640):
+        with tempfile.TemporaryDirectory() as folder:
+            write_ranks(folder, count)
+            page = Path(folder, "page.html")
+            seconds = statistics.median(whole_process(*OURS[:2], folder, "--html", page)[0] for _ in range(3))
+            print(f"{count} ranks with --html: {seconds:.1f} s, and a page of {page.stat().st_size / 1e6:.1f} MB")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
-    parts.add_parser("callback")
+    parts.add_parser("callback").set_defaults(run=callback_cost)
+    parts.add_parser("ranks").set_defaults(run=many_ranks)
     traces = parts.add_parser("traces")
     traces.add_argument("folder", type=Path, help="of .json.gz traces; the largest is timed")
     traces.add_argument("--hta-python", metavar="PYTHON", help="an interpreter that has HolisticTraceAnalysis")
     arguments = parser.parse_args()
-    if arguments.part == "callback":
-        callback_cost()
+    if arguments.part != "traces":
+        arguments.run()
         return
     if not (paths := sorted(arguments.folder.glob("*.json.gz"), key=lambda path: path.stat().st_size)):
         parser.error(f"{arguments.folder} holds no .json.gz trace.")

@@ -93,6 +93,7 @@ class OverlapCallback(Callback):
 
     def on_checkpoint_save(self, context: Any) -> None:
         """A job that stops early ends right after this, with no further hook."""
+        self.status.note_save(self.step)
         self._compare_ranks(context.state)
         self._began = math.nan
 

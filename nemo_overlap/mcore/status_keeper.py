@@ -1,4 +1,4 @@
-"""Writes what `nemo-overlap status` reads."""
+"""Writes what `nemo-overlap status` reads, and the history that `nemo-overlap report` draws."""
 
 import contextlib
 import math
@@ -6,16 +6,19 @@ import os
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 from megatron.core import parallel_state
 
 from nemo_overlap.mcore.ranks import gather
 from nemo_overlap.mcore.step_times import StepTimes
+from nemo_overlap.node import history
 from nemo_overlap.node.attempts import HEARTBEAT_S, Attempt, Failure, Places, Progress, begin_attempt
 from nemo_overlap.node.failure_kinds import VICTIMS, kind_of
 from nemo_overlap.node.probe import node_name
@@ -38,6 +41,7 @@ class StatusKeeper:
         self._attempt: Attempt | None = None
         self._writer: _Writer | None = None  # on rank 0
         self._step_began: float | None = None
+        self._step_s: float | None = None
         self._warn, self._warned = warn, False
 
     def begin(self, folder: Path, saves: bool, version: str = "") -> None:
@@ -65,17 +69,24 @@ class StatusKeeper:
     def start_step(self) -> None:
         self._step_began = time.monotonic()
 
-    def stop_the_clock(self) -> None:
+    def note_save(self, step: int) -> None:
+        self._stop_the_clock()  # an earlier callback may save before we hear that the step has ended
+        if self._writer:
+            self._writer.unwritten.append(history.Entry(step, saved=True))
+
+    def _stop_the_clock(self) -> None:
         if self._writer and self._step_began is not None:
-            self._writer.progress.training_s += time.monotonic() - self._step_began
+            self._step_s = time.monotonic() - self._step_began
+            self._writer.progress.training_s += self._step_s
             self._writer.progress.timed_steps += 1
         self._step_began = None
 
     def end_step(self, step: int, loss: Any, times: StepTimes | None) -> None:
-        self.stop_the_clock()
+        self._stop_the_clock()
         if self._writer:
             with self._harmless():
                 _note_step(self._writer.progress, step, loss, times)
+                self._writer.unwritten.append(_entry(self._writer.progress, self._step_s))
             self._writer.wake()
 
     def end(self, cut_short: bool) -> None:
@@ -113,6 +124,7 @@ class _Writer:
 
     def __init__(self, attempt: Attempt, progress: Progress, harmless: Any) -> None:
         self.progress = progress
+        self.unwritten: deque[history.Entry] = deque()
         self._attempt, self._harmless = attempt, harmless
         self._woken, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="nemo-overlap status", daemon=True)
@@ -134,6 +146,9 @@ class _Writer:
             is_last = self._stopped.is_set()
             with self._harmless():
                 self._attempt.write(replace(self.progress, updated=time.time()))
+            with self._harmless():
+                if entries := [self.unwritten.popleft() for _ in range(len(self.unwritten))]:
+                    history.append(self._attempt.history, entries)
             if self._stopped.wait(_BETWEEN_WRITES_S):
                 self._woken.set()
 
@@ -162,6 +177,17 @@ def _note_step(progress: Progress, step: int, logged: Any, times: StepTimes | No
         loss = float(logged)  # Megatron has just read the gradient norm, so this waits for next to nothing
         progress.loss = loss if math.isfinite(loss) else None
         progress.nan_since = None if math.isfinite(loss) else progress.nan_since or step
+
+
+def _entry(progress: Progress, step_s: float | None) -> history.Entry:
+    return history.Entry(
+        progress.step,
+        loss=progress.loss,
+        not_finite=progress.nan_since is not None,
+        step_s=step_s and round(step_s, 4),
+        gpu_gib=round(torch.cuda.max_memory_allocated() / 1024**3, 3) or None,
+        host_gib=round(psutil.Process().memory_info().rss / 1024**3, 3),
+    )
 
 
 def _failure(exception: BaseException, step: int) -> Failure:

@@ -145,6 +145,5 @@ def _summary(outcome: dict[str, Any], estimate: dict[str, float]) -> str:
     def listed(values: dict[str, Any]) -> str:
         return ", ".join(form.format(values[name]) for name, form in forms.items() if name in values)
 
-    slowest = f"slowest rank {outcome['slowest_rank']} at {outcome['slowest_rank_step_s']:.3f} s"
-    line = f"throughput over {outcome['measured_steps']} steps after warm-up: {listed(outcome)}; {slowest}."
+    line = f"throughput over {outcome['measured_steps']} steps after warm-up: {listed(outcome)}."
     return f"{line} The plan estimated {listed(estimate)}." if estimate else line

@@ -176,6 +176,10 @@ class Attempt:
         is_last = not self.folder.with_name(_name(int(self.folder.name) + 1)).exists()
         return self.run_dir / DUMPS_FOLDER if is_last else moved
 
+    @property
+    def history(self) -> Path:
+        return self.folder / "history.jsonl"
+
     def write(self, record: Progress | Places | End | Cause) -> None:
         store(self.folder / _FILES[type(record)], record)
 
@@ -210,6 +214,14 @@ def attempts_in(run_dir: Path) -> Iterator[tuple[Attempt, Progress]]:
         attempt = Attempt(run_dir / STATUS_FOLDER / _name(number))
         if progress := attempt.progress():
             yield attempt, progress
+
+
+def attempts_of_run(folder: Path, saves: bool) -> Iterator[tuple[Attempt, Progress]]:
+    """Yields the newest first. A benchmark does not hide the run whose folder it shares, and has its own subfolder."""
+    if (folder / STATUS_FOLDER).is_dir():
+        return (found for found in attempts_in(folder) if found[1].saves or not saves)
+    folder = folder.absolute()
+    return (found for found in attempts_in(folder.parent) if found[1].version == folder.name)
 
 
 def begin_attempt(run_dir: Path, started: float, saves: bool, version: str = "") -> tuple[Attempt, Progress]:

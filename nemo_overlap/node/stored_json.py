@@ -23,16 +23,21 @@ def load(path: Path, shape: type[_T]) -> _T | None:
         stored = json.loads(path.read_bytes())
         if stored["format"] != _FORMAT:
             raise ValueError(f"it has format {stored['format']!r}, and this release reads {_FORMAT}")
-        known = [each for each in fields(shape) if each.name in stored]  # type: ignore[arg-type]
-        for each in known:
-            if not _is_a(stored[each.name], each.type):
-                raise ValueError(f"{each.name} is {stored[each.name]!r:.40}")
-        return shape(**{each.name: stored[each.name] for each in known})
+        return from_stored(stored, shape)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as problem:
         cause = f"{problem} is missing" if isinstance(problem, KeyError) else getattr(problem, "strerror", problem)
         raise ValueError(f"Cannot read {path}: {cause}.") from None
+
+
+def from_stored(stored: Any, shape: type[_T]) -> _T:
+    """Raises ValueError for a value of another type, and TypeError for one that is missing."""
+    known = [each for each in fields(shape) if each.name in stored]  # type: ignore[arg-type]
+    for each in known:
+        if not _is_a(stored[each.name], each.type):
+            raise ValueError(f"{each.name} is {stored[each.name]!r:.40}")
+    return shape(**{each.name: stored[each.name] for each in known})
 
 
 def _is_a(value: Any, kind: Any) -> bool:

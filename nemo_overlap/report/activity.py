@@ -1,17 +1,15 @@
 """Sorts a trace's events into compute, communication and steps."""
 
-import re
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nemo_overlap.report import kinds
+from nemo_overlap.report import kernels, kinds
 from nemo_overlap.report.intervals import Interval, union
-from nemo_overlap.report.trace_file import Event, TraceFile, refusal
+from nemo_overlap.report.trace import Event, Trace, refusal
 
-_NCCL_KERNEL = re.compile(r"(void )?nccl\w*Kernel")
 _CPU_OPERATOR = ("cpu_op", "Operator")  # the second of each pair is from before PyTorch 1.12
 _KERNEL = ("kernel", "Kernel")
 _COPY = ("gpu_memcpy", "Memcpy")
@@ -54,12 +52,13 @@ class _Track:
         return zip(self.edges[::2], self.edges[1::2], strict=True)
 
 
-def activity_of(trace: TraceFile) -> Activity:
+def activity_of(trace: Trace, planned: set[str]) -> Activity:
+    """`planned` has the parallelisms of the run, for a trace that does not list its groups."""
     gpus: defaultdict[int | str, _Track] = defaultdict(_Track)
     threads: defaultdict[int | str, _Track] = defaultdict(_Track)
-    in_use = kinds.parallelisms_in(trace.groups)
+    in_use = kinds.parallelisms_in(trace.groups) or planned
     steps = []
-    for event in trace.spans():
+    for event in trace.spans:
         name, start, end = event.name, event.ts, event.ts + event.dur
         if event.cat in _KERNEL:
             _add_kernel(gpus[event.pid], event, in_use)
@@ -94,12 +93,14 @@ def activity_of(trace: TraceFile) -> Activity:
 
 def _add_kernel(gpu: _Track, kernel: Event, in_use: set[str]) -> None:
     start, end = kernel.ts, kernel.ts + kernel.dur
-    if _NCCL_KERNEL.match(kernel.name):
-        gpu.transfers.append(Transfer(start, end, kinds.nccl_kind(kernel, in_use), kernel.name))
-    elif "userbuffers" in kernel.name:
-        gpu.transfers.append(Transfer(start, end, "tp", kernel.name))
-    else:
+    if (kind := kernels.traffic_of(kernel.name)) is None:
         gpu.compute(start, end)
+        return
+    if kind == kernels.NCCL:
+        kind = kinds.nccl_kind(kernel, in_use)
+    elif kind == kernels.COLLECTIVE:
+        kind = kinds.by_elimination(kinds.collective_of(kernel.name), in_use)
+    gpu.transfers.append(Transfer(start, end, kind, kernel.name))
 
 
 def _serves_collectives(thread: _Track) -> bool:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from nemo_overlap.report.activity import Activity, Transfer
 from nemo_overlap.report.intervals import Interval, length, union, without
-from nemo_overlap.report.trace_file import TraceFile
+from nemo_overlap.report.kinds import stage_of
+from nemo_overlap.report.trace import Trace
 
 _NAMES_SHOWN = 8
 _NAME_LENGTH = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Traffic:
     communication_s: float
     hidden_s: float  # compute ran at the same time
@@ -20,10 +21,13 @@ class Traffic:
     hidden_percent: float | None  # None without communication
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # two ranks with the same figures are still two
 class Breakdown(Traffic):
     rank: int | None
     world_size: int | None
+    stage: int | None  # of the pipeline
+    node: str | None
+    gpu: int | None  # where its file has a trace for each GPU
     file: str
     run: str | None  # the folder of the run that recorded it
     device: str
@@ -39,10 +43,16 @@ class Breakdown(Traffic):
 
     @property
     def label(self) -> str:
-        return "?" if self.rank is None else str(self.rank)
+        if self.rank is not None:
+            return str(self.rank)
+        return "?" if self.gpu is None else f"GPU {self.gpu}"
+
+    @property
+    def place(self) -> str:
+        return ", ".join(filter(None, [None if self.stage is None else f"stage {self.stage}", self.node]))
 
 
-def break_down(activity: Activity, trace: TraceFile, run: str | None) -> Breakdown:
+def break_down(activity: Activity, trace: Trace, run: str | None) -> Breakdown:
     whole = _traffic(activity.transfers, activity.compute)
     start, end = span_of(activity)
     span_s, compute_s = (end - start) / 1e6, length(activity.compute) / 1e6
@@ -51,6 +61,9 @@ def break_down(activity: Activity, trace: TraceFile, run: str | None) -> Breakdo
         **vars(whole),
         rank=trace.rank,
         world_size=trace.world_size,
+        stage=stage_of(trace),
+        node=trace.node,
+        gpu=trace.gpu,
         file=str(trace.path),
         run=run,
         device=activity.device,

@@ -1,7 +1,7 @@
 """Builds a whole report from the paths that a user names. One bad file never hides the good ones."""
 
-import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,16 @@ import msgspec
 from nemo_overlap.plan.findings import Finding, JobError, error, warning
 from nemo_overlap.plan.records.tuned_file import read_tuned_file
 from nemo_overlap.plan.records.tuning import Tuning
-from nemo_overlap.report.activity import activity_of
-from nemo_overlap.report.advice import advise, failure_in
+from nemo_overlap.report import nsight
+from nemo_overlap.report.activity import Activity, activity_of
+from nemo_overlap.report.advice import advise
 from nemo_overlap.report.breakdown import Breakdown, break_down, slowest
+from nemo_overlap.report.files import find_files, is_run_file, read_traces, run_folder_of
+from nemo_overlap.report.notable import MOST_SHOWN, notable
 from nemo_overlap.report.runs import Run, read_run
 from nemo_overlap.report.timeline import Timeline, timeline_of
-from nemo_overlap.report.trace_file import TraceFile
+from nemo_overlap.report.trace import Trace
 from nemo_overlap.report.tunings import is_tuned_file, rows_of
-from nemo_overlap.run_files import DUMPS_FOLDER, OUTCOME_FILE, RECORD_FILE, STATUS_FOLDER
-
-_RUN_FILES = (RECORD_FILE, OUTCOME_FILE)
-_NO_TRACES_IN = ("checkpoints", "wandb", STATUS_FOLDER, DUMPS_FOLDER)  # they hold other JSON
 
 
 @dataclass
@@ -29,15 +28,23 @@ class Report:
     ranks: list[Breakdown] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    timelines: dict[str, Timeline] = field(default_factory=dict)  # by file
+    timelines: dict[Breakdown, Timeline] = field(default_factory=dict)  # of the notable ranks
     tunings: list[Tuning] = field(default_factory=list)
 
     @property
     def slowest(self) -> Breakdown | None:
         return slowest(self.ranks)
 
+    def ranks_by_run(self) -> dict[str | None, list[Breakdown]]:
+        """Has every run's folder, and None if a trace belongs to no run."""
+        ranks: dict[str | None, list[Breakdown]] = {run.folder: [] for run in self.runs}
+        for each in self.ranks:
+            ranks.setdefault(each.run, []).append(each)
+        return ranks
+
     def to_dict(self) -> dict[str, Any]:
         """Returns what `report --json` prints; docs/report.md describes it."""
+        ranks = self.ranks_by_run()
         runs = [
             {
                 "folder": run.folder,
@@ -45,7 +52,7 @@ class Report:
                 "outcome": msgspec.to_builtins(run.outcome),
                 "against_plan": [
                     {"name": row.name, "estimated": row.estimated, "measured": row.measured}
-                    for row in run.against_plan(self.ranks)
+                    for row in run.against_plan(ranks[run.folder])
                 ],
             }
             for run in self.runs
@@ -68,62 +75,35 @@ class Report:
 def collect(paths: Iterable[str | Path], max_mb: float, timelines: bool = False) -> Report:
     """Returns the report of the runs and traces in `paths`. Raises JobError only when there is nothing to report."""
     report = Report()
-    files = _find_files(paths, report.findings)
-    for folder in dict.fromkeys(filter(None, map(_run_folder, files))):
+    files = find_files(paths, report.findings)
+    for folder in dict.fromkeys(filter(None, map(run_folder_of, files))):
         run, findings = read_run(folder)
         if run.plan or run.outcome:
             report.runs.append(run)
         report.findings += findings
-    traces = [path for path in files if not (path.name in _RUN_FILES and _run_folder(path))]
-    for path in traces:
+    runs = {run.folder: run for run in report.runs}
+    reader = _TraceReader(report, runs, max_mb)
+    for path in (path for path in files if not is_run_file(path)):
         try:
+            if path.suffix.lower() in nsight.REPORT_SUFFIXES:
+                raise nsight.needs_export(path)
             if is_tuned_file(path):
                 _add_tunings(report, path)
             else:
-                _add_trace(report, path, max_mb, len(traces) if timelines else 0)
+                reader.add(path, keep=timelines and len(files) <= MOST_SHOWN)
         except JobError as problem:
             report.findings += problem.findings
     if not (report.ranks or report.runs or report.tunings):
         raise JobError(*report.findings)
 
     report.ranks.sort(key=lambda each: (each.run or "", each.rank is None, each.rank or 0, each.file))
-    runs = {run.folder: run for run in report.runs}
-    for name in dict.fromkeys([*runs, *(each.run for each in report.ranks)]):
+    if timelines:
+        reader.draw(notable(report.ranks))
+    for name, ranks in report.ranks_by_run().items():
         where = f"{name}: " if name and len(runs) > 1 else ""
-        for finding in advise([each for each in report.ranks if each.run == name], runs.get(name or "")):
+        for finding in advise(ranks, runs.get(name or "")):
             report.findings.append(replace(finding, message=where + finding.message))
     return report
-
-
-def _find_files(paths: Iterable[str | Path], findings: list[Finding]) -> list[Path]:
-    files: dict[str, Path] = {}
-    for path in map(Path, paths):
-        is_folder = os.path.isdir(path)  # noqa: PTH112 (pathlib's raises where access is denied)
-        found = _json_files_under(path, findings) if is_folder else [path]
-        if not found:
-            message = f"{str(path)!r} holds no .json or .json.gz file. Name a run's folder, or its traces."
-            failure = failure_in(path)
-            findings.append(error("nothing-to-report", failure.message if failure else message))
-        for file in found:
-            files.setdefault(os.path.realpath(file), file)
-    return list(files.values())
-
-
-def _json_files_under(top: Path, findings: list[Finding]) -> list[Path]:
-    def unreadable(problem: OSError) -> None:
-        findings.append(error("bad-file", f"{problem.filename!r} cannot be read: {problem.strerror}. Check the path."))
-
-    found = []
-    for folder, folders, names in os.walk(top, onerror=unreadable):
-        folders[:] = sorted(name for name in folders if name not in _NO_TRACES_IN and not name.startswith("."))
-        wanted = [name for name in names if name.lower().endswith((".json", ".json.gz")) and name[0] != "."]
-        found += [Path(folder, name) for name in sorted(wanted)]
-    return found
-
-
-def _run_folder(file: Path) -> Path | None:
-    beside = file.parent.parent if file.parent.name == "traces" else file.parent
-    return beside if any(os.path.exists(beside / name) for name in _RUN_FILES) else None  # noqa: PTH110
 
 
 def _add_tunings(report: Report, path: Path) -> None:
@@ -134,23 +114,48 @@ def _add_tunings(report: Report, path: Path) -> None:
     report.tunings += tunings
 
 
-def _add_trace(report: Report, path: Path, max_mb: float, timelines: int) -> None:
-    trace = TraceFile(path, max_mb)
-    activity, folder = activity_of(trace), _run_folder(path)
-    report.ranks.append(break_down(activity, trace, str(folder) if folder else None))
-    if timelines:
-        report.timelines[str(path)] = timeline_of(activity, timelines)
+class _TraceReader:
+    """Which ranks get a timeline is known only at the end. Of many files, those few are then read again."""
 
-    def warn(code: str, message: str) -> None:
-        report.findings.append(warning(code, f"{str(path)!r} {message}"))
+    def __init__(self, report: Report, runs: dict[str, Run], max_mb: float) -> None:
+        self._report, self._runs, self._max_mb = report, runs, max_mb
+        self._ranks_in: defaultdict[str, list[Breakdown]] = defaultdict(list)
+        self._kept: dict[Breakdown, Activity] = {}
 
+    def add(self, path: Path, keep: bool) -> None:
+        folder = run_folder_of(path)
+        for trace, activity in self._read(path):
+            rank = break_down(activity, trace, str(folder) if folder else None)
+            if run := self._runs.get(str(folder)):
+                rank = run.with_place(rank)
+            self._report.ranks.append(rank)
+            self._report.findings += _warnings(trace, activity)
+            self._ranks_in[rank.file].append(rank)
+            if keep:
+                self._kept[rank] = activity
+
+    def draw(self, ranks: list[Breakdown]) -> None:
+        for file in dict.fromkeys(each.file for each in ranks if each not in self._kept):
+            again = zip(self._ranks_in[file], self._read(Path(file)), strict=False)
+            self._kept |= {rank: activity for rank, (_, activity) in again if rank in ranks}
+        self._report.timelines = {each: timeline_of(self._kept[each], len(ranks)) for each in ranks}
+
+    def _read(self, path: Path) -> Iterator[tuple[Trace, Activity]]:
+        run = self._runs.get(str(run_folder_of(path)))
+        for trace in read_traces(path, self._max_mb):
+            yield trace, activity_of(trace, run.parallelisms if run else set())
+
+
+def _warnings(trace: Trace, activity: Activity) -> Iterator[Finding]:
+    name = repr(str(trace.path)) + ("" if trace.gpu is None else f", GPU {trace.gpu},")
     if not activity.transfers:
         way_out = "Profile a job of several ranks; on GPUs, with ProfilerActivity.CUDA."
-        warn("no-communication", f"has no NCCL, userbuffer or gloo event, so nothing could overlap. {way_out}")
+        yield warning("no-communication", f"{name} has no communication, so nothing could overlap. {way_out}")
     if trace.skipped:
-        warn("events-skipped", f"has {trace.skipped:,} malformed events, which the figures leave out.")
+        yield warning("events-skipped", f"{name} has {trace.skipped:,} malformed events, which the figures leave out.")
+    if trace.graph_launches:
+        missing = f"has {trace.graph_launches:,} launches of CUDA graphs without their kernels, which count as idle."
+        yield warning("graphs-not-traced", f"{name} {missing} Record it with `nsys profile --cuda-graph-trace=node`.")
     if activity.other_gpus:
-        warn(
-            "several-gpus",
-            f"covers {activity.other_gpus + 1} GPUs; the figures are those of the one with most kernels.",
-        )
+        message = f"covers {activity.other_gpus + 1} GPUs; the figures are those of the one with most kernels."
+        yield warning("several-gpus", f"{name} {message}")

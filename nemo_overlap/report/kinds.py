@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from nemo_overlap.report.trace_file import Event, Group
+from nemo_overlap.report.trace import Event, Group, Trace
 
 PARALLELISMS = ("tp", "cp", "ep", "pp", "dp")
 SEND_RECEIVE = "send/recv"
@@ -21,6 +21,7 @@ _GROUPS = {
 _COLLECTIVES = {
     "reducescatter": "reduce-scatter",
     "allreduce": "all-reduce",
+    "crossdevicereduce": "all-reduce",
     "allgather": "all-gather",
     "alltoall": "all-to-all",
     "broadcast": "broadcast",
@@ -48,6 +49,14 @@ def parallelism_of(description: str) -> str | None:
 def parallelisms_in(groups: Iterable[Group]) -> set[str]:
     """Returns the parallelisms that have a group of several ranks. It is empty unless Megatron made the groups."""
     return {kind for group in groups if group.pg_size > 1 and (kind := parallelism_of(group.pg_desc))}
+
+
+def stage_of(trace: Trace) -> int | None:
+    """A trace lists the groups of its own rank, and a pipeline's ranks are in the order of its stages."""
+    pipelines = (group.ranks for group in trace.groups if group.pg_desc == "PIPELINE_MODEL_PARALLEL_GROUP")
+    return next(
+        (ranks.index(trace.rank) for ranks in pipelines if trace.rank is not None and trace.rank in ranks), None
+    )
 
 
 def nccl_kind(kernel: Event, in_use: set[str]) -> str:

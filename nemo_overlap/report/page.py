@@ -7,8 +7,9 @@ from importlib.resources import files
 import jinja2
 
 from nemo_overlap.plan.findings import printable
-from nemo_overlap.report import tables, tunings
+from nemo_overlap.report import curves, tunings
 from nemo_overlap.report.collect import Report
+from nemo_overlap.report.tables import Tables, headline
 
 
 def render(report: Report) -> str:
@@ -18,13 +19,20 @@ def render(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    shown = list(report.timelines)
+    tables = Tables(report, shown)
     return environment.from_string(template).render(
-        headline=tables.headline(report),
+        headline=headline(report),
         findings=report.findings,
-        ranks=[(tables.trace_name(report, each), each) for each in report.ranks],
+        ranks=report.ranks,
+        shown=shown,
+        names=tables.names,
         longest_s=max((each.a_step(each.span_s) for each in report.ranks), default=0) or 1,
-        tables=[table for table in (*tables.tables(report), tables.most_exposed(report)) if table.rows],
-        timelines=[report.timelines[each.file]._asdict() for each in report.ranks],
+        tables=[table for table in (*tables.main(), tables.most_exposed()) if table.rows],
+        every_rank=tables.every_rank() if len(shown) < len(report.ranks) else None,
+        timelines=[timeline._asdict() for timeline in report.timelines.values()],
+        runs=list(filter(None, map(curves.curves_of, report.runs))),
+        chart_size=(curves.WIDTH, curves.HEIGHT),
         charts=list(map(tunings.chart_of, report.tunings)),
         style=style,
         script=script,

@@ -1,14 +1,18 @@
-"""What a run of ours left in its folder: the plan, and the throughput that it reached."""
+"""What a run of ours left in its folder: the plan, the throughput that it reached, and each of its starts."""
 
 import codecs
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from nemo_overlap.plan.findings import Finding, error
+from nemo_overlap.node import history
+from nemo_overlap.node.attempts import Attempt, Places, attempts_of_run
+from nemo_overlap.node.checkpoints import whole_checkpoints
+from nemo_overlap.plan.findings import Finding, error, warning
 from nemo_overlap.report.breakdown import Breakdown
 from nemo_overlap.report.kinds import PARALLELISMS
 from nemo_overlap.run_files import OUTCOME_FILE, RECORD_FILE
@@ -21,6 +25,7 @@ class Estimate(msgspec.Struct):
     step_s: float | None = None
     tokens_per_s_per_gpu: float | None = None
     mfu: float | None = None
+    peak_memory_gib: float | None = None
     p90_error: float = 0.0
     communication_s: dict[str, float] = {}
     exposed_communication_s: dict[str, float] = {}
@@ -37,6 +42,8 @@ class Planned(msgspec.Struct):
     num_nodes: int | None = None
     num_gpus_per_node: int | None = None
     reasons: dict[str, str] = {}
+    origins: dict[str, str] = {}
+    framework: Literal["nemo", "bridge"] = "nemo"
 
 
 class Outcome(msgspec.Struct):
@@ -71,12 +78,34 @@ class Row(NamedTuple):
         return self.name, estimated, measured
 
 
+class Start(NamedTuple):
+    places: Places
+    history: list[history.Entry]
+    failure: str | None
+
+
 @dataclass(frozen=True)
 class Run:
     folder: str
     plan: Planned | None
     outcome: Outcome | None
     hf_config: dict[str, Any] | None = None
+    starts: list[Start] = field(default_factory=list)  # the oldest first
+
+    @cached_property
+    def parallelisms(self) -> set[str]:
+        return {kind for kind in PARALLELISMS if self.plan and self.plan.layout.get(kind, 1) != 1}
+
+    def with_place(self, trace: Breakdown) -> Breakdown:
+        """Fills in the stage and the node that a trace leaves out, if the rank had the same in every start."""
+
+        def in_every_start(values: list[list[_T]]) -> _T | None:
+            seen = {each[trace.rank] for each in values if trace.rank is not None and 0 <= trace.rank < len(each)}
+            return seen.pop() if len(seen) == 1 else None
+
+        stage = in_every_start([start.places.pp for start in self.starts]) if trace.stage is None else trace.stage
+        node = trace.node or in_every_start([start.places.nodes for start in self.starts])
+        return replace(trace, stage=stage, node=node)
 
     @property
     def title(self) -> str:
@@ -87,8 +116,8 @@ class Run:
         return f"{self.plan.recipe or 'job'} on {layout.get('gpus')} x {self.plan.gpu} {' '.join(sizes)}".strip()
 
     def against_plan(self, ranks: list[Breakdown]) -> list[Row]:
-        """Communication is in seconds a step, and the mean of this run's traces."""
-        estimate, traces = self.plan.estimate if self.plan else Estimate(), [r for r in ranks if r.run == self.folder]
+        """Communication is in seconds a step, and the mean of those of the run's `ranks` whose steps are marked."""
+        estimate, traces = self.plan.estimate if self.plan else Estimate(), [each for each in ranks if each.steps]
         rows = [
             Row(name, form, getattr(estimate, key, None), getattr(self.outcome, key, None))
             for name, form, key in (
@@ -129,4 +158,21 @@ def read_run(folder: Path) -> tuple[Run, list[Finding]]:
 
     record = read(RECORD_FILE, _Record, newest=2)
     plan, hf_config = (record.plan, record.hf_config) if record else (None, None)
-    return Run(str(folder), plan, read(OUTCOME_FILE, Outcome, newest=1), hf_config), findings
+    outcome, starts = read(OUTCOME_FILE, Outcome, newest=1), []
+    try:
+        starts = _starts(folder)
+    except (OSError, ValueError) as problem:
+        findings.append(warning("bad-status-file", f"{problem} The report leaves out the run's curves."))
+    return Run(str(folder), plan, outcome, hf_config, starts), findings
+
+
+def _starts(folder: Path) -> list[Start]:
+    """Jobs that do not save may share a folder, and each of them is a run of its own."""
+    found = list(attempts_of_run(folder, saves=bool(whole_checkpoints(folder))))
+    own = [each for each in found if each[1].saves] if found and found[0][1].saves else found[:1]
+    return [_start(attempt) for attempt, _ in reversed(own)]
+
+
+def _start(attempt: Attempt) -> Start:
+    cause = attempt.cause()
+    return Start(attempt.places(), history.read(attempt.history), cause.summary if cause else None)

@@ -7,8 +7,7 @@ from nemo_overlap.report.activity import Activity
 from nemo_overlap.report.breakdown import busy, span_of
 from nemo_overlap.report.intervals import without
 
-_BARS_A_LANE = 30_000  # shared among the traces of a page
-_FEWEST_BARS = 500
+_BARS_A_PAGE = 90_000  # about 3 MB, shared among all lanes
 
 
 class Bar(NamedTuple):
@@ -29,7 +28,8 @@ class Timeline(NamedTuple):
 
 def timeline_of(activity: Activity, traces_on_page: int) -> Timeline:
     origin, end = span_of(activity)
-    most = max(_FEWEST_BARS, _BARS_A_LANE // traces_on_page)
+    kinds = sorted({transfer.kind for transfer in activity.transfers})
+    most = _BARS_A_PAGE // (traces_on_page * (len(kinds) + 2))
     names: dict[str, int] = {}
 
     def bars(events: list[tuple[float, float, str]]) -> list[Bar]:
@@ -47,7 +47,7 @@ def timeline_of(activity: Activity, traces_on_page: int) -> Timeline:
 
     lanes = [("steps", bars(activity.steps))] if activity.steps else []
     lanes.append(("compute", bars([(*each, "compute") for each in activity.compute])))
-    for kind in sorted({transfer.kind for transfer in activity.transfers}):
+    for kind in kinds:
         events = sorted((each.start, each.end, each.name[:200]) for each in activity.transfers if each.kind == kind)
         lanes.append((kind, bars(events)))
     if exposed := without(busy(activity.transfers), activity.compute):

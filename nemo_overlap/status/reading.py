@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from nemo_overlap.node.attempts import HEARTBEAT_S, Attempt, Cause, LateNodes, Progress, attempts_in, process_space
+from nemo_overlap.node.attempts import HEARTBEAT_S, Attempt, Cause, LateNodes, Progress, attempts_of_run, process_space
 from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.node.hosts import name_some
 from nemo_overlap.node.lock import holder
@@ -47,7 +47,7 @@ def _of_folder(path: Path) -> Status | None:
     status = late = damage = None
     try:
         late = load(LateNodes.path(path), LateNodes)
-        if found := _attempt_of(path, saves=bool(checkpoints)):
+        if found := next(attempts_of_run(path, saves=bool(checkpoints)), None):
             status = status_of_attempt(*found)
             if late and late.launch == found[1].launch and not late.ranks:
                 late = None  # a node that could not enter the roster, and trains
@@ -76,14 +76,6 @@ def _is_starting(path: Path, last: Status | None) -> bool:
         return False
     job = holder(path)
     return job is not None and job.since > ((last and last.updated) or 0)
-
-
-def _attempt_of(path: Path, saves: bool) -> tuple[Attempt, Progress] | None:
-    """Finds the newest. A benchmark does not hide the run whose folder it shares, and is found by its subfolder."""
-    if (path / STATUS_FOLDER).is_dir():
-        return next((found for found in attempts_in(path) if found[1].saves or not saves), None)
-    path = path.absolute()
-    return next((found for found in attempts_in(path.parent) if found[1].version == path.name), None)
 
 
 def status_of_attempt(attempt: Attempt, progress: Progress) -> Status:

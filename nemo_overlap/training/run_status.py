@@ -31,8 +31,8 @@ class RunStatus(Callback):
     def on_train_batch_start(self, *_: Any) -> None:
         self._keeper.start_step()
 
-    def on_save_checkpoint(self, *_: Any) -> None:
-        self._keeper.stop_the_clock()  # an earlier callback may save before we hear that the step has ended
+    def on_save_checkpoint(self, trainer: Any, *_: Any) -> None:
+        self._keeper.note_save(trainer.global_step)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         times = next((each.times for each in trainer.callbacks if isinstance(each, Throughput)), None)

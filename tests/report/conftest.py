@@ -22,9 +22,11 @@ class Traces:
     def half_hidden(self):
         return [self.event("gemm", 0, 10), self.nccl(5, 15)]
 
-    def write(self, name, events, rank=0, groups=()):
+    def write(self, name, events, rank=0, groups=(), pipeline=None, node=None):
         info = {"rank": rank, "world_size": 8, "pg_config": [{"pg_desc": group, "pg_size": 2} for group in groups]}
-        content = json.dumps({"distributedInfo": info, "traceEvents": events}).encode()
+        if pipeline:
+            info["pg_config"].append({"pg_desc": "PIPELINE_MODEL_PARALLEL_GROUP", "ranks": list(pipeline)})
+        content = json.dumps({"distributedInfo": info, "host_name": node, "traceEvents": events}).encode()
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)

@@ -1,7 +1,7 @@
 """Advice is something that the run can do."""
 
-import json
 import re
+import shlex
 import shutil
 
 import pytest
@@ -14,30 +14,63 @@ from tests.status.folders import attempt_in
 from tests.support.commands import ROOT
 from tests.support.hf_models import LLAMA_13B, saved_config
 from tests.support.plans import plan_of
+from tests.support.records import write_plan
 
 pytestmark = pytest.mark.quick
 
-GROUPS = {"pp": "PIPELINE_MODEL_PARALLEL_GROUP", "tp": "TENSOR_MODEL_PARALLEL_GROUP"}
+GROUPS = {"pp": "PIPELINE_MODEL_PARALLEL_GROUP", "tp": "TENSOR_MODEL_PARALLEL_GROUP", "dp": "DATA_PARALLEL_GROUP"}
+GROUPS |= {"cp": "CONTEXT_PARALLEL_GROUP", "ep": "EXPERT_MODEL_PARALLEL_GROUP"}
 
 
 def advice_for(traces, report, kind, plan=None, **more):
     if plan:
-        (traces.folder / "overlap_run.json").write_text(json.dumps({"format": 2, "plan": plan.to_dict(), **more}))
+        write_plan(traces.folder, plan, **more)
     traces.write("traces/rank0.json", [traces.event("gemm", 0, 10), traces.nccl(10, 20, GROUPS[kind])])
     return report(traces.folder)["said"]["exposed-communication"]
 
 
-@pytest.mark.parametrize(("vp", "larger"), [(2, ["4"]), (5, ["10"]), (20, [])])
-def test_a_larger_vp_is_advised_only_where_the_layers_divide(traces, report, vp, larger):
-    advice = advice_for(traces, report, "pp", plan_of(tp=4, pp=4, cp=2, vp=vp))
-    assert re.findall(r"\bvp=(\d+)", advice) == larger
-    assert "larger vp" not in advice
+def keys_and_gain(advice):
+    keys, gain = re.search(r"Try (.*), for which the planner predicts ([\d.]+)% more", advice).groups()
+    return dict(word.split("=") for word in shlex.split(keys)), float(gain) / 100
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "given", "moved"),
+    [
+        ("pp", "llama3_70b", dict(tp=4, pp=4, cp=2, vp=1), "pp"),
+        ("pp", "llama3_70b", dict(tp=4, pp=8, cp=1, vp=1), "vp"),
+        ("tp", "llama3_70b", dict(tp=8, pp=4, cp=2, vp=5), "tp"),
+        ("tp", "llama3_70b", dict(tp_comm_overlap=False), "tp_comm_overlap"),
+        ("dp", "llama3_70b", dict(overlap_grad_reduce=False), "overlap_grad_reduce"),
+        ("cp", "llama3_8b", dict(cp=8), "cp"),
+        ("ep", "mixtral_8x7b", dict(tp=2, pp=1, ep=8), "ep_overlap"),
+    ],
+)
+def test_following_the_advice_gives_the_gain_that_it_names(traces, report, kind, recipe, given, moved):
+    before = plan_of(recipe, **given)
+    keys, gain = keys_and_gain(advice_for(traces, report, kind, before))
+    after = plan_of(recipe, **given | keys)
+    assert moved in keys
+    assert after.ok and gain > 0
+    assert before.estimate["step_s"] / after.estimate["step_s"] - 1 == pytest.approx(gain, abs=0.001)
 
 
 def test_a_layout_that_would_not_fit_is_not_advised(traces, report):
     assert not plan_of(tp=2, pp=4, cp=2, vp=5, recompute="none").ok
     assert "tp=2" not in advice_for(traces, report, "tp", plan_of(tp=4, pp=4, cp=2, vp=5))
-    assert "tp=4" in advice_for(traces, report, "tp", plan_of(tp=8, pp=4, cp=2, vp=5))
+
+
+def test_where_no_key_gains_the_advice_says_so(traces, report):
+    assert "predicts no gain from any key" in advice_for(traces, report, "dp", plan_of("llama3_8b", "b200"))
+
+
+@pytest.mark.parametrize(("slow", "said"), [({3}, "put n3 in the executor's exclude"), ({2, 3}, "Try pipeline_split=")])
+def test_a_slow_node_is_told_from_a_slow_stage(traces, report, slow, said):
+    write_plan(traces.folder, plan_of("nemotron3_22b", tp=2, pp=4, vp=2, pipeline_split="even"))
+    for rank in range(4):
+        events = [traces.event("gemm", 0, 15 if rank in slow else 10)]
+        traces.write(f"traces/{rank}.json", events, rank, pipeline=[rank % 2, rank % 2 + 2], node=f"n{rank}")
+    assert said in report(traces.folder)["said"]["slow-rank"]
 
 
 def test_a_run_that_its_checkpoint_binds_is_advised_no_other_layout(traces, report):
@@ -58,6 +91,6 @@ def test_a_failed_run_is_sent_to_status(tmp_path, report):
 
 def test_advice_for_a_hugging_face_model_is_planned_with_its_config(traces, report, tmp_path):
     recipe = recipe_for_model(saved_config(tmp_path, LLAMA_13B))
-    plan = resolve_before_launch(*describe(recipe, user_pins(dict(gpu="h100", tp=2, pp=2, vp=2))))
+    plan = resolve_before_launch(*describe(recipe, user_pins(dict(gpu="h100", tp=2, pp=4, vp=1))))
     assert "a larger vp" in advice_for(traces, report, "pp", plan)
-    assert "vp=3" in advice_for(traces, report, "pp", plan, hf_config=recipe.hf_config)  # 40 layers and both ends
+    assert keys_and_gain(advice_for(traces, report, "pp", plan, hf_config=recipe.hf_config))[1] > 0.01

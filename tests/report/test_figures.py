@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from nemo_overlap.cli.main import main
 from nemo_overlap.report.intervals import length, union, without
+from tests.status.folders import attempt_in
 from tests.support.commands import ROOT
 from tests.support.plans import plan_of
+from tests.support.records import write_plan
 
 pytestmark = pytest.mark.quick
 
@@ -132,7 +134,7 @@ def test_the_slowest_rank_is_the_one_that_the_others_wait_for(traces, report):
         traces.write(f"{9 - rank}.json.gz", [traces.event("gemm", 0, busy), traces.nccl(busy, 20)], rank)
     found = report(traces.folder)
     assert ([each["rank"] for each in found["ranks"]], found["slowest_rank"]) == ([0, 1, 2], 1)
-    assert "Rank 1 computes 80% longer" in found["said"]["slow-rank"]
+    assert "Rank 1 computes 80% longer than the others" in found["said"]["slow-rank"]
 
 
 def write_run(folder, plan, slowdown):
@@ -168,3 +170,63 @@ def test_a_run_without_traces_says_how_to_get_them(tmp_path, report):
     write_run(tmp_path / "run", plan_of(), slowdown=1)
     found = report(tmp_path / "run")
     assert (found["status"], found["ranks"], list(found["said"])) == (0, [], ["no-traces"])
+
+
+def test_deepep_and_multimem_kernels_communicate(traces, report):
+    events = [
+        traces.event("gemm", 0, 0.1),
+        traces.event("void deep_ep::internode::dispatch<false, 8>()", 0.05, 0.15),
+        traces.event("void multimem_all_reduce_kernel<c10::BFloat16, 16>()", 0.15, 0.2),
+    ]
+    [rank] = report(traces.write("a.json", events))["ranks"]
+    assert (in_ms(rank, "communication", "hidden"), list(rank["by_kind"])) == ([0.15, 0.05], ["ep", "all-reduce"])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("void dpsk::ep::internode::combine<__nv_bfloat16, 8>(int4*)", "ep"),
+        ("void deep_ep::intranode::notify_dispatch<8>(int const*)", "ep"),
+        ("void hybrid_ep::dispatch_kernel<unsigned short, 10>()", "ep"),
+        ("_multimem_reduce_scatter_kernel", "reduce-scatter"),
+        ("void (anonymous namespace)::two_shot_all_reduce_kernel<float, 16, 8>(float**)", "all-reduce"),
+        ("ncclSymkDevKernel_AllGather_STMC(ncclSymkDevWorkArgs4K)", "all-gather"),
+        ("c10d::nvshmem_extension::allToAllV(void*, void*)", "all-to-all"),
+        ("void deep_ep::layout::get_dispatch_layout<256, 4, 8>(long const*)", None),
+        ("void at::native::reduce_kernel<512, 1>(at::native::ReduceOp<float>)", None),
+        ("void scale<deep_ep::Config>(nvshmem_team_t)", None),
+    ],
+)
+def test_other_libraries_kernels(traces, report, name, kind):
+    [rank] = report(traces.write("a.json", [traces.event(name, 0, 1)]))["ranks"]
+    assert (list(rank["by_kind"]), rank["compute_s"]) == (([kind], 0) if kind else ([], 0.001))
+
+
+def test_ranks_have_their_stage_and_node_from_the_trace_or_else_the_run(traces, report):
+    write_plan(traces.folder, plan_of())
+    attempt_in(traces.folder)
+    traces.write("traces/a.json", traces.half_hidden(), rank=2, pipeline=[0, 1, 2], node="n9")
+    traces.write("traces/b.json", traces.half_hidden(), rank=5)
+
+    def places():
+        return [(each["stage"], each["node"]) for each in report(traces.folder)["ranks"]]
+
+    assert places() == [(2, "n9"), (1, "n2")]
+    attempt_in(traces.folder, nodes=["n3"] * 8)  # either start may have recorded it
+    assert places() == [(2, "n9"), (1, None)]
+
+
+def test_of_many_ranks_the_terminal_has_the_stages_and_the_few_that_matter(traces, capsys):
+    for rank in range(40):
+        busy = 18 if rank == 33 else 10
+        events = [traces.event("gemm", 0, busy), traces.nccl(busy, 20)]
+        traces.write(f"{rank}.json", events, rank, pipeline=[rank % 20, rank % 20 + 20], node=f"n{rank // 8}")
+
+    def ranks_listed(*flags):
+        main(["report", str(traces.folder), *flags])
+        out = capsys.readouterr().out
+        assert "Rank 33 (stage 1, n4) is the slowest" in out.splitlines()[0]
+        return [int(line.split()[0]) for line in out.splitlines() if " gpu " in line]
+
+    few = ranks_listed()
+    assert (len(few), 33 in few, ranks_listed("--all")) == (16, True, list(range(40)))

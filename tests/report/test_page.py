@@ -6,7 +6,12 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from nemo_overlap.node.attempts import Cause
+from nemo_overlap.node.history import Entry, append
+from tests.status.folders import attempt_in
 from tests.support.commands import ROOT
+from tests.support.plans import plan_of
+from tests.support.records import write_plan
 
 MARKUP = "</script><img src=x onerror=document.title='ran'><!--"
 OFFLINE = [
@@ -113,3 +118,39 @@ def test_a_tuning_is_drawn_with_its_gains_spreads_and_estimates(visit, report, t
     assert first.locator(".dot.hidden").bounding_box()["x"] > first.locator(".zero").first.bounding_box()["x"] + 100
     assert first.locator(".figure").last.inner_text() == "1.20 times"
     assert "hung in trial 4" in page.locator(".trouble").last.inner_text()
+
+
+def test_a_runs_curves_have_its_saves_its_restart_and_its_spike(tmp_path, visit):
+    def trained(first, last):
+        return [Entry(n, loss=9 if n == 777 else 2, step_s=14, gpu_gib=50, host_gib=9) for n in range(first, last + 1)]
+
+    write_plan(tmp_path / "run", plan_of())
+    failed = attempt_in(tmp_path / "run")
+    failed.write(Cause("kill", f"Rank 5 was killed. {MARKUP}", ""))
+    append(failed.history, [*trained(1, 5000), Entry(5000, saved=True), *trained(5001, 6000)])
+    with failed.history.open("a") as file:
+        file.write('{"step": 6001, "lo')
+    append(attempt_in(tmp_path / "run").history, [*trained(5001, 10_000), Entry(10_000, saved=True)])
+
+    page = visit(tmp_path / "run")
+    titles = [title.split()[0] for title in page.locator("figcaption").all_inner_texts()]
+    assert titles == ["Loss", "Seconds", "Rank", "Rank"]
+    loss = page.locator("figure").first
+    before, after = (line.get_attribute("points").split() for line in loss.locator("polyline").all())
+    assert ("77.7,0.0" in before, len(before) < 700, after[0]) == (True, True, "500.1,100.0")
+    assert [mark.get_attribute("x1") for mark in loss.locator(".save").all()] == ["500.0", "1000.0"]
+    assert loss.locator(".restart").text_content() == f"A restart from step 5,000. Rank 5 was killed. {MARKUP}"
+    assert (page.locator("line.estimate").count(), page.locator("img").count()) == (2, 0)
+
+
+def test_the_page_of_640_ranks_is_small_and_leads_to_the_slow_one(traces, visit, tmp_path):
+    for rank in range(640):
+        busy = 0.9 if rank == 333 else 0.5
+        events = [traces.event("gemm", start, start + busy) for start in range(40)]
+        traces.write(f"ranks/{rank}.json", [*events, traces.nccl(0, 40)], rank, pipeline=range(rank % 80, 640, 80))
+    page = visit(tmp_path / "ranks")
+    assert (tmp_path / "page.html").stat().st_size < 1e6  # and the timelines have a budget of their own
+    assert (page.locator("#all-ranks > div").count(), page.locator("canvas").count()) == (640, 16)
+    assert "rank 333 stage 4" in page.inner_text("#timeline")
+    page.click("#every-rank summary")
+    assert page.locator("#every-rank tr").count() == 641

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from nemo_overlap.node import history
 from nemo_overlap.node.going_back import GoBack
 from nemo_overlap.node.lock import holder
 from nemo_overlap.node.retention import Retention
@@ -18,6 +19,12 @@ ONE_RANK = dict(seed=1234, ranks=1, tp=1, pp=1, vp=1, cp=1, ep=1, etp=1, micro_b
 def test_a_lock_names_its_holder(tmp_path):
     shutil.copytree(RUN / "lock", tmp_path / "lock", copy_function=shutil.copy)  # which is then freshly touched
     assert str(holder(tmp_path)) == "Slurm job 41 (process 4242 on n1)"
+
+
+def test_an_attempts_history_opens():
+    entries = history.read(RUN.with_name("history_format_1") / "history.jsonl")
+    assert [each.step for each in entries if each.saved] == [2, 4]
+    assert [each.step for each in entries if each.loss and each.step_s and each.host_gib] == [1, 2, 3, 4]
 
 
 def test_a_note_of_going_back_opens():

@@ -1,5 +1,7 @@
 """A run's folder as the boot stage finds it, without training."""
 
+import json
+
 from nemo_overlap.node.run_record import history_entry, write_record
 from nemo_overlap.plan.keys import KEYS, MATHEMATICS, user_pins
 from nemo_overlap.plan.resume import Progress
@@ -13,3 +15,9 @@ def leave_run(folder, plan, step=10, **keys):
     history = [history_entry(Progress(), mathematics, {}, None)]
     record = {"plan": plan.to_dict(), "mathematics": mathematics, "history": history}
     write_record(folder, record | {"restore_from": keys.get("restore_from")})
+
+
+def write_plan(folder, plan, **more):
+    """Leaves as much of a run's record as a report reads."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "overlap_run.json").write_text(json.dumps({"format": 2, "plan": plan.to_dict(), **more}))
