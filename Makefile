@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscop
 	touch $@
 
 rehearse: .venv/installed  # trains a small model of llama3_70b_perf on CPU ranks
-	$(BIN)/nemo llm pretrain --factory "llama3_70b_perf(rehearse=True)" -y
+	$(BIN)/nemo-overlap rehearse llama3_70b_perf
 
 test: lint  # all tests, or those that MARKS selects
 	$(PYTEST) -m "$(MARKS)"

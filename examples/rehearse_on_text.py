@@ -6,6 +6,7 @@ On GPUs, train in nvidia/nemo:25.11, from NVIDIA's NGC registry; see docs/launch
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import nemo_run as run
@@ -13,6 +14,7 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from transformers import AutoTokenizer
 
+from nemo_overlap import PerfEnvPlugin
 from nemo_overlap.recipes import llama3_70b_perf
 
 TOKENIZER = "openai-community/gpt2"
@@ -36,10 +38,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
 
-    prefix = options.dir / "text"
+    folder = options.dir.absolute()  # the job runs in another folder
+    prefix = folder / "text"
     tokenise(options.text, prefix)
-    keys = dict(data_path=prefix, tokenizer=TOKENIZER, dir=options.dir, max_steps=options.steps)
-    run.run(llama3_70b_perf(rehearse=True, **keys), direct=True)
+    keys = dict(data_path=prefix, tokenizer=TOKENIZER, dir=folder, max_steps=options.steps)
+    with run.Experiment("rehearse", executor=run.LocalExecutor()) as experiment:
+        experiment.add(llama3_70b_perf(rehearse=True, **keys), plugins=[PerfEnvPlugin()], tail_logs=True)
+        experiment.run()
+    if str(experiment.jobs[0].state) != "SUCCEEDED":
+        sys.exit("Training failed; its log is above.")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from nemo.lightning.run import plugins as stock
 from nemo_run.cli.api import RunContext, RunContextError
 from torchx.specs import AppState
 
+from nemo_overlap.graph.late import prepare_for_node
 from nemo_overlap.graph.on_node import apply_nodes_plan
 from nemo_overlap.graph.pieces import configs_of, has_note, note_of, write_note
 from nemo_overlap.graph.read import read_recipe
@@ -18,12 +19,13 @@ from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import probe
 from nemo_overlap.plan.findings import JobError, raise_errors
 from nemo_overlap.plan.records.pins import Pins
-from nemo_overlap.plugins.perf_env import PerfEnvPlugin
+from nemo_overlap.plugins.factory_keys import into_the_factory
+from nemo_overlap.plugins.perf_env import PerfEnvPlugin, review
 
 _NO_GPU = """\
 this machine has no GPU to train on, and no executor was named. {cause}
 Either rehearse a small model of the recipe on the CPU:
-    nemo llm pretrain --factory "{name}(rehearse=True)" -y
+    nemo-overlap rehearse {name}
 or submit it to a cluster, with an executor from your workspace.py:
     nemo llm pretrain --factory {name} -y run.executor=cluster"""
 
@@ -32,11 +34,13 @@ class OverlapContext(RunContext):
     """NeMo-Run's own context runs no plugin in a dry run or without an executor, and exits 0 after a failed job."""
 
     executor: Any
+    factory: Any
     parse_fn: Any
     plugins: list[Any]
 
     def _execute_task(self, fn: Any, task_args: list[str]) -> None:
         try:
+            self.factory, task_args = into_the_factory(self.factory, task_args, fn)
             task = self.parse_fn(fn, task_args)
             exporting = self.to_yaml or self.to_toml or self.to_json
             plugin = None if exporting else self._our_plugin(task)
@@ -89,11 +93,12 @@ class OverlapContext(RunContext):
 
     def _preview_or_submit(self, task: Any, plugin: PerfEnvPlugin) -> None:
         plan = plugin.preview(task, self.executor)
-        if self.dryrun:
-            run.dryrun_fn(task, executor=self.executor)
-        if plan.ok and not plan.job.rehearsal:
-            print(plan, flush=True)
         raise_errors(plan.findings)
+        if self.dryrun:  # the factory knew neither the executor's size nor the overrides
+            prepare_for_node(task, review(plugin, task, self.executor), plan, digest="")
+            run.dryrun_fn(task, executor=self.executor)
+        if not plan.job.rehearsal:
+            print(plan, flush=True)
         if self.dryrun:
             print(f"Dry run: the job can run. {plan.title}")
         elif self._should_continue(self.skip_confirmation):

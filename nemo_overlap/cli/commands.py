@@ -57,17 +57,22 @@ def list_recipes(arguments: Namespace) -> int:
 
 
 def explain(arguments: Namespace) -> int:
-    """Print a job's plan, with the reason for every value."""
+    """Say whether a job can run, how fast, with which settings, and why."""
     job, request, probed = _read_job(arguments)
     plan = _plan(job, request, probed)
-    plan = with_alternatives(plan, request, probed.gpu if probed else None)
+    if arguments.json or arguments.all:
+        plan = with_alternatives(plan, request, probed.gpu if probed else None)
     plan = plan.with_findings(*better_plan_findings(plan, request))
     if arguments.json:
         _print_json(plan.to_dict())
-    else:
-        from nemo_overlap.cli.render import print_plan
+    elif arguments.all:
+        from nemo_overlap.cli.plan_tables import print_in_full
 
-        print_plan(plan)
+        print_in_full(plan)
+    else:
+        from nemo_overlap.cli.plan_summary import print_summary
+
+        print_summary(plan)
     return 0 if plan.ok else 1
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_overlap import __version__
-from nemo_overlap.cli import commands, convert, report, status, tune
+from nemo_overlap.cli import commands, convert, rehearse, report, status, tune
 from nemo_overlap.plan.findings import JobError
 from nemo_overlap.plan.keys import KEYS, TOPICS, key_lines
 from nemo_overlap.plan.records.hardware import GPUS
@@ -26,7 +26,7 @@ class _Completion(argparse.Action):
     ) -> None:
         import shtab
 
-        completing, commands_by_name = _parser()
+        completing, commands_by_name = build_parser()
         # Only for completion: as real choices, these would refuse other spellings.
         choices = {"recipe": [*RECIPES, HF_RECIPE], "gpu": list(GPUS), "keys": [f"{key}=" for key in KEYS]}
         for command in commands_by_name.values():
@@ -46,7 +46,7 @@ def _keys_help() -> str:
     return "\n".join(sections)
 
 
-def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="nemo-overlap",
         description="Says how a NeMo job will overlap its communication, and why. Only probe and tune need a GPU.",
@@ -58,7 +58,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     def add(name: str, run: Callable[[argparse.Namespace], int], example: str) -> argparse.ArgumentParser:
         epilog = f"example: nemo-overlap {name} {example}"
-        takes_keys = name in ("explain", "search", "preflight", "tune", "exec", "index")
+        takes_keys = name in ("explain", "search", "rehearse", "preflight", "tune", "exec", "index")
         command = subparsers.add_parser(
             name,
             help=run.__doc__,
@@ -67,14 +67,14 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.set_defaults(run=run)
-        if name not in ("exec", "index", "import", "export"):
+        if name not in ("rehearse", "exec", "index", "import", "export"):
             command.add_argument("--json", action="store_true", help="print JSON, and nothing else")
         if takes_keys:
             command.add_argument(
                 "recipe", help=f"a name from `nemo-overlap list`; {HF_RECIPE} takes model=PATH_OR_NAME"
             )
             command.add_argument("keys", nargs="*", metavar="key=value", help="the factory's keys, such as tp=2")
-        if name in ("explain", "search", "preflight"):
+        if name in ("explain", "search", "rehearse", "preflight"):
             for_bridge = "for Megatron-Bridge; the default where that is installed, and NeMo is not"
             command.add_argument("--bridge", action="store_true", help=for_bridge)
         if name in ("explain", "search"):
@@ -84,9 +84,11 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         return command
 
     add("list", commands.list_recipes, "--json")
-    add("explain", commands.explain, "llama3_70b_perf --gpu h100 num_nodes=16 precision=fp8")
+    explain = add("explain", commands.explain, "llama3_70b_perf --gpu h100 num_nodes=16 precision=fp8")
+    explain.add_argument("--all", action="store_true", help="show every setting and variable, with its reason")
     search = add("search", commands.search_layouts, "llama3_70b_perf --gpu h200 num_nodes=12 --top 5")
     search.add_argument("--top", default="10", metavar="K", help="how many layouts to show (default: 10)")
+    rehearse.add_arguments(add("rehearse", rehearse.rehearse, "llama3_70b_perf dir=runs profile_steps=5-7"))
     preflight = add("preflight", commands.preflight, "llama3_70b_perf --gpu h100 precision=fp8")
     preflight.add_argument("--gpu", help="a key such as h100, or the name that nvidia-smi prints")
     preflight.add_argument("--stages", help="pipeline stages to step besides the first and the last: 1, 1-2 or all")
@@ -108,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[:1] == ["exec"] and "--" in words:
         split = words.index("--")
         words, command = words[:split], words[split + 1 :]
-    parser, by_name = _parser()
+    parser, by_name = build_parser()
     # Only a parser without sub-commands lets options stand between the key=value words.
     chosen = by_name.get(words[0]) if words else None
     arguments = chosen.parse_intermixed_args(words[1:]) if chosen else parser.parse_args(words)

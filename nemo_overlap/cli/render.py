@@ -1,4 +1,4 @@
-"""Plans and probes for people. rich drops the colours for NO_COLOR and for pipes."""
+"""Tables and findings for people. rich drops the colours for NO_COLOR and for pipes."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,48 +8,28 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nemo_overlap.cli.run_summary import run_rows
 from nemo_overlap.node.binding import as_ranges
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.plan.findings import Finding
-from nemo_overlap.plan.records.estimate import Estimate, Memory
 from nemo_overlap.plan.records.hardware import GPUS
-from nemo_overlap.plan.records.pins import Origin
-from nemo_overlap.plan.records.plan import Plan, brief
+from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.recipe import HF_RECIPE, Recipe
-from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.preflighting.result import UNSEEN, Collectives, Preflight, RankTrace
 
 if TYPE_CHECKING:
     from nemo_overlap.tuning.preview import Preview
 
-_SECTIONS = {
-    "layout": "Layout",
-    "settings": "Overlap",
-    "context": "Context parallelism",
-    "companions": "Other settings",
-    "schedule": "Schedule",
-    "env": "Environment",
-}
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
-_ORIGIN_STYLES: dict[Origin | None, str] = {
-    "measured": "bold green",
-    "published": "green",
-    "derived": "cyan",
-    "estimated": "yellow",
-    "user": "magenta",
-}
 _VERDICTS = {
-    "passed": Text("The job passed its preflight.", "green"),
-    "failed": Text("The job cannot run.", "bold red"),
-    "undecided": Text("Preflight cannot tell whether the job can run.", "yellow"),
+    "passed": Text("The job passed its preflight", "bold green"),
+    "failed": Text("The job cannot run", "bold red"),
+    "undecided": Text("Preflight cannot tell whether the job can run", "yellow"),
 }
-_BAR_WIDTH = 50
 
 
 def console() -> Console:
     # Users' text stays text, and a pipe gets lines that are wide enough to grep.
-    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
 
 
 def print_table(table: Table) -> None:
@@ -60,7 +40,7 @@ def print_table(table: Table) -> None:
     print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> Table:
+def table_of(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> Table:
     grid = Table(box=None, title=title, title_justify="left", title_style="bold", header_style="dim")
     grid.show_header = any(headers)
     for header in headers:
@@ -90,7 +70,7 @@ def print_recipes(recipes: Iterable[Recipe]) -> None:
         )
         for r in recipes
     ]
-    print_table(_table(headers, rows))
+    print_table(table_of(headers, rows))
     console().print(f"\n{HF_RECIPE} model=PATH_OR_NAME is the recipe of any model from Hugging Face that NeMo builds.")
     console().print(f"Known GPUs: {', '.join(GPUS)}")
 
@@ -109,7 +89,7 @@ def print_probe(node: Probe) -> None:
         if near.cpus or near.memory_nodes:
             cpus, nodes = (as_ranges(set(numbers)) or "not reported" for numbers in (near.cpus, near.memory_nodes))
             rows[f"nearest GPU {index}"] = f"CPUs {cpus}, memory nodes {nodes}"
-    print_table(_table(("this node", ""), rows.items()))
+    print_table(table_of(("this node", ""), rows.items()))
 
 
 def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None:
@@ -132,49 +112,30 @@ def print_candidates(plans: Sequence[Plan], launch_lines: Sequence[str]) -> None
     title = "Estimates (from a model, not measurements), fastest first"
     if any(plan.predicted.correction for plan in plans):
         title = "Estimates, scaled by the trials in the tuned file, fastest first"
-    print_table(_table(headers, ((rank, *row(plan)) for rank, plan in enumerate(plans, 1)), title))
+    print_table(table_of(headers, ((rank, *row(plan)) for rank, plan in enumerate(plans, 1)), title))
     out.print()
     for rank, line in enumerate(launch_lines, 1):
         out.print(f"{rank:>3}  {line}", soft_wrap=True)
 
 
-def print_plan(plan: Plan) -> None:
-    out = console()
-    out.print(Text(plan.title, "bold"))
-    for section, values in plan.sections().items():
-        if rows := _rows(plan, values):
-            out.print()
-            print_table(_table(("setting", "value", "origin", "why"), rows, _SECTIONS[section]))
-    out.print()
-    if plan.predicted.memory:
-        _print_estimate(plan.predicted, plan.predicted.memory, out)
-        out.print()
-    if plan.run:
-        title = "The whole run (estimates)"
-        print_table(_table(("", ""), run_rows(plan, plan.run), title))
-        out.print()
-    print_findings(plan.findings)
-    out.print(Text("The job can run.", "green") if plan.ok else Text("The job cannot run.", "bold red"))
-
-
 def print_preflight(result: Preflight) -> None:
     out = console()
-    out.print(Text(result.plan.title, "bold"))
+    subject = result.plan.title if result.plan.ok else result.plan.subject
+    out.print(Text.assemble(_VERDICTS[result.verdict], f": {subject}."))
+    print_findings(result.findings)
     if result.ranks:
         headers = ("rank", "stage", "layers", "micro-batches", "traced peak", "estimate", "also ran", "weights")
         title = f"On an emulated {result.plan.gpu} of {GPUS[result.plan.gpu].memory_gib} GiB (no GPU was used)"
         out.print()
-        print_table(_table(headers, map(_rank_row, result.ranks), title))
+        print_table(table_of(headers, map(_rank_row, result.ranks), title))
         out.print(f" Stages built: {len(result.stages)} of {result.plan.layout.pp}.\n")
     if collectives := [_collectives_row(trace, each) for trace in result.ranks for each in trace.collectives]:
         whole = result.plan.layout.micro_batches(result.plan.job)
         title = f"Collectives of that shortened step; the job's has {whole} micro-batches"
-        print_table(_table(("rank", "kind", "operation", "calls", "MiB", ""), collectives, title))
+        print_table(table_of(("rank", "kind", "operation", "calls", "MiB", ""), collectives, title))
         out.print()
-    print_findings(result.findings)
     if result.ranks:
         out.print(f"Preflight cannot see: {'; '.join(UNSEEN)}.", soft_wrap=True)
-    out.print(_VERDICTS[result.verdict])
 
 
 def print_tuning_preview(preview: "Preview") -> None:
@@ -190,7 +151,7 @@ def print_tuning_preview(preview: "Preview") -> None:
         for each in preview.trials
     ]
     out.print(Text(f"Dry run of tuning {preview.plan.title}", "bold"))
-    print_table(_table(("candidate", "trials", "estimated s a step", "minutes", "GPU-hours"), rows))
+    print_table(table_of(("candidate", "trials", "estimated s a step", "minutes", "GPU-hours"), rows))
 
     def cost(minutes: float) -> str:
         return f"{minutes:,.0f} minutes" + f" and {preview.gpu_hours(minutes):,.0f} GPU-hours" * on_gpus
@@ -215,41 +176,3 @@ def _rank_row(trace: RankTrace) -> tuple[Any, ...]:
 def _collectives_row(trace: RankTrace, each: Collectives) -> tuple[Any, ...]:
     how = {True: Text("overlapped", "green"), False: Text("blocking"), None: Text("unseen (streams)", "yellow")}
     return trace.rank, each.kind, each.op, f"{each.count:,}", f"{each.bytes / 2**20:,.0f}", how[each.overlapped]
-
-
-def _rows(plan: Plan, section: dict[str, Any]) -> list[tuple[str, str, Text, str]]:
-    """Makes a row of the values that share a reason. A userbuffer table's layers get a line each."""
-    return [
-        (
-            "\n".join(values),
-            "\n".join(" ".join(map(_shown, values, values.values())).split()),
-            Text(why.origin or "", _ORIGIN_STYLES.get(why.origin, "")),
-            why.reason,
-        )
-        for why, values in plan.by_reason(section).items()
-    ]
-
-
-def _shown(name: str, value: Any) -> str:
-    return f"{value:,}" if name == Schedule.tokens.name else brief(value)
-
-
-def _print_estimate(estimate: Estimate, memory: Memory, out: Console) -> None:
-    out.print(Text("Estimate (from a model, not a measurement)", "bold"))
-    peak, room = memory.total_gib, memory.with_head_room_gib
-    margin = f", before a margin of {estimate.spare_memory_gib:g} GiB" if estimate.spare_memory_gib else ""
-    out.print(f" peak memory {peak:.0f} GiB; {room:.0f} GiB with room for CUDA, NCCL and fragmentation{margin}")
-    if (step := estimate.step) is None:
-        out.print(" no estimate of speed: this GPU's peak rate is unknown")
-        return
-    out.print(f" {step.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {step.step_s:.2f} s a step, MFU {step.mfu:.0%}")
-    if estimate.correction:
-        out.print(f" the trials in the tuned file have scaled the model's step time by {estimate.correction:.2f}")
-    elif accuracy := estimate.accuracy:
-        errors = f"{accuracy.median_error:.1%} at the median, {accuracy.p90_error:.1%} at the 90th percentile"
-        out.print(f" error on published runs of {accuracy.model_class} that the fit had not seen: {errors}")
-        if accuracy.unmeasured:
-            out.print(f" this job is far from those runs, so expect a larger error: {'; '.join(accuracy.unmeasured)}")
-    for name, seconds in step.parts.items():
-        if (share := seconds / step.step_s) >= 0.0005:
-            out.print(Text.assemble(f" {name:>12} {share:6.1%} ", Text("#" * round(share * _BAR_WIDTH), "blue")))

@@ -7,6 +7,16 @@ from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.run_estimate import RunEstimate, SmallerRun, in_short
 
 
+def run_in_short(plan: Plan) -> str:
+    if not (run := plan.run):
+        steps = _counted(plan.schedule.max_steps or 0, "step")
+        return f"a benchmark of {steps} on synthetic tokens; give data_path to train on your own"
+    words = f"{_counted(run.steps, 'step')}, {in_short(run.tokens)} tokens"
+    if run.days is not None and run.gpu_hours is not None:
+        words += f", estimated at {_duration(run.days)} and {run.gpu_hours:,.0f} GPU-hours"
+    return f"{words}; up to {_size(run.disk_gib)} of checkpoints" if run.most_checkpoints else words
+
+
 def run_rows(plan: Plan, run: RunEstimate) -> Iterator[tuple[str, str]]:
     a_step = in_short(plan.job.global_batch_size * plan.job.seq_length)
     yield "length", f"{_counted(run.steps, 'step')} of {a_step} tokens, {in_short(run.tokens)} in all"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nemo_overlap.plan.findings import Finding, JobError, error, raise_errors, suggest
+from nemo_overlap.plan.findings import Finding, JobError, did_you_mean, error, raise_errors
 from nemo_overlap.plan.parsing.values import word
 from nemo_overlap.plan.records.context_parallel import ContextParallelRequest
 from nemo_overlap.plan.records.job import Job
@@ -32,6 +32,19 @@ STATE = tuple(setting for setting in SETTINGS if setting.kept == "state")
 SPEED = tuple(setting for setting in SETTINGS if setting.kept == "speed")
 RETENTION = tuple(setting for setting in SETTINGS if setting.kept == "retention")
 
+# What Megatron, NeMo and habit call some of our keys.
+_OTHER_NAMES: dict[str, Setting[Any]] = {target.field: key for key in KEYS.values() for target in key.targets} | {
+    **dict.fromkeys(("learning_rate", "max_lr"), Schedule.lr),
+    **dict.fromkeys(("steps", "train_iters"), Schedule.max_steps),
+    **dict.fromkeys(("gbs", "batch_size"), Job.global_batch_size),
+    **dict.fromkeys(("seq_len", "sequence_length"), Job.seq_length),
+    "nodes": Job.num_nodes,
+    "gpus_per_node": Job.gpus_per_node,
+    "mbs": Layout.micro_batch_size,
+    "vpp": Layout.vp,
+    "save_interval": RunOptions.save_every,
+}
+
 _Typed = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
@@ -48,7 +61,7 @@ def parse_keys(typed: _Typed) -> dict[str, Any]:
         key = key_name(raw_key)
         parse = KEYS[key].parse if key in KEYS else None
         if parse is None:
-            findings.append(error("unknown-key", f"{raw_key!r} is not a key. {suggest(key, KEYS)}"))
+            findings.append(error("unknown-key", f"{raw_key!r} is not a key. {_way_to_a_key(key)}"))
         elif value is not None:
             try:
                 clean = parse(value)
@@ -62,6 +75,17 @@ def parse_keys(typed: _Typed) -> dict[str, Any]:
                     findings.append(error("bad-value", f"{key} is given as {earlier} and as {clean}. Keep one."))
     raise_errors(findings)
     return parsed
+
+
+def _way_to_a_key(typed: str) -> str:
+    if typed in _OTHER_NAMES:
+        return f"Did you mean {_OTHER_NAMES[typed].name}?"
+    if typed in ("dp", "gpus", "num_gpus"):
+        return "The GPUs are num_nodes x num_gpus_per_node, and DP is what tp, pp and cp leave of them."
+    return did_you_mean(typed, KEYS) or (
+        "`nemo-overlap explain --help` lists the keys. Any other field is set on the recipe, by a dotted override "
+        "such as model.config.num_layers=16 after `nemo llm pretrain`."
+    )
 
 
 def _as_sentence(rule: ValueError) -> str:

@@ -1,10 +1,12 @@
 import json
+import re
 
 import pytest
 
 from nemo_overlap.cli.main import main
 from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.setting import values_by_name
+from nemo_overlap.recipes import RECIPES
 from tests.support.commands import command
 
 pytestmark = pytest.mark.quick
@@ -45,8 +47,49 @@ def test_explain_as_json(call):
     assert plan["context_parallel"].keys() >= {"ulysses", "ring", "window", "kv", "dkv"}
 
 
-def test_explain_as_a_table(call):
-    status, out, _ = call("explain", "llama3_70b_perf", "--gpu", "b200")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_explain_fits_on_one_screen(call, recipe):
+    status, out, _ = call("explain", recipe, "--gpu", "h100", "data_path=/data/web", "tokenizer=/llama", "dir=/runs")
+    lines = out.splitlines()
+    assert (status, lines[0].partition(":")[0]) == (0, "The job can run")
+    assert [line.split()[0] for line in lines[2:] if line[1:2].isupper()][:4] == ["Layout", "Speed", "Memory", "Run"]
+    assert sum(1 + len(line) // 121 for line in lines) <= 30
+
+
+def test_a_job_that_cannot_run_gets_its_errors_and_no_plan(call):
+    status, out, _ = call("explain", "llama31_405b_perf", "--gpu", "h100", "num_nodes=2", "pp=4")
+    verdict, _, error = out.splitlines()
+    assert (status, verdict) == (1, "The job cannot run: llama31_405b_perf on 2 x 8 h100, bf16.")
+    assert error.startswith("error [out-of-memory]") and "Node counts that work" in error
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *[(key, None) for key in ("num_layers", "rope_theta", "min_steps", "hidden_size", "dp", "sp", "save_last")],
+        ("sede", "seed"),
+        ("precison", "precision"),
+        ("micro_batch", "micro_batch_size"),
+        ("tensor_model_parallel_size", "tp"),
+        ("learning_rate", "lr"),
+    ],
+)
+def test_a_key_gets_a_hint_only_if_that_is_likely_right(call, typed, meant):
+    hint = re.search(r"Did you mean (.*)\?", call("explain", "llama3_8b_perf", f"{typed}=1")[2])
+    assert (hint and hint[1]) == meant
+
+
+def test_another_size_of_a_model_is_no_misspelling(call):
+    assert "Choose from" in call("explain", "llama3_13b_perf")[2]
+
+
+def test_rehearse_refuses_a_bad_job_before_it_loads_anything(call, tmp_path):
+    status, _, err = call("rehearse", "llama3_8b_perf", "tp=3", "--log", tmp_path / "log")
+    assert (status, "[heads-by-tp]" in err, (tmp_path / "log").exists()) == (1, True, False)
+
+
+def test_explain_in_full(call):
+    status, out, _ = call("explain", "llama3_70b_perf", "--gpu", "b200", "--all")
     assert status == 0
     assert all(text in out for text in ("TP2 PP4 CP2 VP5", "CUDA_DEVICE_MAX_CONNECTIONS", "not a measurement", "###"))
     assert "\x1b" not in out

@@ -22,7 +22,15 @@ CONTINUED = dict(gpu="h200", num_nodes=24, seq_length=32768, tokens="200B", rest
 @pytest.fixture
 def explain(capsys):
     def explain(*flags, recipe="llama31_70b_perf", **keys):
-        main(["explain", recipe, *(f"{key}={value}" for key, value in keys.items() if value is not None), *flags])
+        main(
+            [
+                "explain",
+                recipe,
+                *(f"{key}={value}" for key, value in keys.items() if value is not None),
+                *flags,
+                "--all",
+            ]
+        )
         out = capsys.readouterr().out
         return json.loads(out) if "--json" in flags else " ".join(out.split())
 

@@ -43,6 +43,28 @@ def test_a_dry_run_refuses_a_bad_job(nemo, words, said):
     assert said in done.output
 
 
+def test_keys_may_follow_the_factory(nemo):
+    done = nemo("llama3_70b_perf(gpu=h100)", "tp=8", "Seq-Length=4k", "trainer.max_steps=7", "--dryrun")
+    assert done.exit_code == 0, done.output
+    assert all(text in done.output for text in ("tp=8  # (user)", "seq_length=4096", "max_steps=7"))
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["llama3_70b_perf", "tpp=8"], "Did you mean tp?"),
+        (["llama3_70b_perf(tp=4)", "tp=8"], "tp is given as 4 and as 8"),
+        (["llama3_70b_perf", "name=a,b"], "has a comma"),
+        (["llama3_70b", "tp=8"], "tp=8 is a key of our recipes, and llama3_70b is none"),
+        (["llama3_70b_perf", "tp=3", "gpu=h100"], "[heads-by-tp]"),
+    ],
+)
+def test_a_wrong_key_there_gets_a_short_answer(nemo, words, said):
+    done = nemo(*words, "--dryrun")
+    assert (done.exit_code, said in " ".join(done.output.split())) == (1, True), done.output
+    assert len(done.output.splitlines()) < 15
+
+
 def test_a_stock_factory_behaves_as_before(nemo):
     done = nemo("llama3_70b", "--dryrun", "trainer.strategy.tensor_model_parallel_size=3")
     assert done.exit_code == 0
@@ -76,6 +98,17 @@ def test_a_failed_job_is_not_reported_as_a_success(nemo, nemorun_home, tmp_path,
 @run.cli.factory
 def research() -> run.Config[run.SlurmExecutor]:
     return run.Config(run.SlurmExecutor, account="research", nodes=8, ntasks_per_node=8)
+
+
+def test_a_dry_run_shows_one_job(nemo, monkeypatch):
+    shown = []
+    monkeypatch.setattr(run, "dryrun_fn", lambda task, executor: shown.append(task))
+    keys = ("gpu=h100", "seq_length=32k", "global_batch_size=384")
+    assert nemo("llama3_70b_perf", *keys, "--dryrun").exit_code == 0
+    done = nemo("llama3_70b_perf", *keys, "--dryrun", "run.executor=research", "run.executor.nodes=24")
+    assert [task.trainer.num_nodes for task in shown] == [8, 24]
+    assert [task.model.config.recompute_granularity for task in shown] == ["full", None]
+    assert all(text in done.output for text in ("on 24 x 8 h100", "recompute=none", "Estimated: "))
 
 
 def test_an_image_that_cannot_train_is_refused_and_the_way_through_works(nemo):

@@ -31,6 +31,9 @@ class Memory:
     def with_head_room_gib(self) -> float:
         return with_head_room_gib(self.total_gib)
 
+    def __str__(self) -> str:
+        return f"{self.total_gib:.0f} GiB, or {self.with_head_room_gib:.0f} with room for CUDA, NCCL and fragmentation"
+
 
 @dataclass(frozen=True)
 class StepTime:
@@ -60,6 +63,9 @@ class StepTime:
             "optimizer": self.optimizer_s,
             "stragglers": self.stragglers_s,
         }
+
+    def __str__(self) -> str:
+        return f"{self.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {self.step_s:.2f} s a step, MFU {self.mfu:.0%}"
 
     def times(self, factor: float) -> "StepTime":
         """Returns a step that is so many times as long, in all its parts."""

@@ -60,10 +60,13 @@ class Plan:
         return all(finding.level != "error" for finding in self.findings)
 
     @property
-    def title(self) -> str:
+    def subject(self) -> str:
         job = self.job
-        size = f"{job.num_nodes} x {job.gpus_per_node} {self.gpu}"
-        return f"{job.recipe or 'job'} on {size}, {job.precision}: {self.layout}"
+        return f"{job.recipe or 'job'} on {job.num_nodes} x {job.gpus_per_node} {self.gpu}, {job.precision}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.subject}: {self.layout}"
 
     @property
     def fingerprint(self) -> str:
@@ -101,7 +104,7 @@ class Plan:
         return Pins(values, {name: self.whys.get(name, AS_IN_THE_RECIPE) for name in values})
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns what `explain --json` prints; docs/commands.md describes it."""
+        """Returns what `explain --json` prints; docs/reference.md describes it."""
         return {
             "format": 1,
             "ok": self.ok,
@@ -132,6 +135,8 @@ class Plan:
     def __str__(self) -> str:
         """Renders the plan as plain text, for job logs."""
         lines = [self.title]
+        if estimates := [str(each) for each in (self.predicted.step, self.predicted.memory) if each]:
+            lines.append(f"  Estimated: {'; '.join(estimates)}.")
         for section in self.sections().values():
             for why, values in self.by_reason(section).items():
                 shown = " ".join(f"{name}={brief(value)}" for name, value in values.items())

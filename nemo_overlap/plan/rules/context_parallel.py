@@ -149,15 +149,15 @@ def _reason(
     if len(options) == 1 and asked.cp_algorithm == "auto" and context.algorithm == "ring" and not asked.ulysses:
         return "auto takes an all-to-all only in pre-training, on NVLink, and where the KV heads and the memory allow."
     if len(options) == 1:
-        return f"What is left for {str(asked) or 'this model'} at TP {layout.tp} and CP {layout.cp}."
+        return f"It is the only value that works for {str(asked) or 'this model'} at TP {layout.tp} and CP {layout.cp}."
     chosen_s = layer_s(job, gpu, layout, context)
     others = (
         f"{_label(option)} {layer_s(job, gpu, layout, option) / chosen_s - 1:+.1%}"
         for option in options
         if option != context
     )
-    margin = f" A ring stays unless beaten by {CLEAR_GAIN - 1:.0%}." if context.algorithm == "ring" else ""
-    return f"Predicted time of a layer, against this choice: {', '.join(others)}.{margin}"
+    margin = f" A ring is kept unless another gains {CLEAR_GAIN - 1:.0%}." if context.algorithm == "ring" else ""
+    return f"A layer's predicted time with the other algorithms: {', '.join(others)}.{margin}"
 
 
 def _label(context: ContextParallelPlan) -> str:

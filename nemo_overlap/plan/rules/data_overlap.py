@@ -28,7 +28,7 @@ def decide_data_overlap(job: Job, gpu: Gpu, layout: Layout, decisions: Decisions
     obstacle = None
     if not (gathers and layout.interleaved):
         obstacle = Obstacle("align-needs-interleaving", "It needs parameter overlap and an interleaved pipeline.")
-    reason = "Interleaved: all stages start their gathers and reductions together, so that none holds up the rest."
+    reason = "All stages start their gathers and reductions together, so that none holds up the rest."
     decisions.switch(OverlapSettings.align_param_gather, obstacle, True, reason)
 
     decide_bucket_size(job, gpu, layout, decisions)
@@ -66,7 +66,7 @@ def decide_bucket_size(job: Job, gpu: Gpu, layout: Layout, decisions: Decisions)
         decisions.decide(bucket_size, nemo_quirks.BUCKET_SIZE, *nemo_quirks.BUCKET_SIZE_WHY)
     else:
         link = f"{job.link_gbps or gpu.link_gbps:g} Gb/s a GPU"
-        reason = f"In parameter elements: bandwidth-bound over {layout.replicas} ranks at {link}, with little exposed."
+        reason = f"A bucket of this many parameters fills the links of {layout.replicas} ranks at {link}."
         decisions.decide(bucket_size, choose_bucket_size(job, gpu, layout), reason, "estimated")
     _guard_reshardable_checkpoint(job, decisions)
 

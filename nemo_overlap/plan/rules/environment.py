@@ -35,7 +35,7 @@ class _Environment:
         elif name in self.inherited:
             value, why = self.inherited[name], Why("Inherited from the shell or the image.")
         elif name in self.network.settings:
-            value, why = self.network.settings[name], Why("The site's, from NCCL's configuration files.")
+            value, why = self.network.settings[name], Why("The site sets it in NCCL's configuration files.")
         elif self.network.plugin and name.startswith("NCCL_"):
             return
         self.decisions.env[name] = value
@@ -129,7 +129,7 @@ def _decide_kernels(job: Job, layout: Layout, env: _Environment) -> None:
         for name in variables.ATTENTION:
             env.put(name, "1", "TE may choose between FlashAttention and cuDNN, as in NVIDIA's runs.")
     if _wants_cudnn_norms(job, layout):
-        reason = "cuDNN's norms, as in NVIDIA's runs of Nemotron-4 340B, and of Llama 3.1 405B under FSDP."
+        reason = "Norms use cuDNN, as in NVIDIA's runs of Nemotron-4 340B, and of Llama 3.1 405B under FSDP."
         for name in variables.CUDNN_NORMS:
             env.put(name, "1", reason)
 
@@ -143,12 +143,17 @@ def _decide_allocator(gpu: Gpu, layout: Layout, job: Job | None, env: _Environme
         env.decisions.findings += _allocator_findings(env.decisions.request.env, clash)
     elif inherited is not None and clash and expands_segments(env.inherited):
         rest = [option for option in inherited.replace(" ", "").split(",") if option != EXPANDABLE]
-        env.put(ALLOCATOR, ",".join(rest), f"As inherited, less {EXPANDABLE}, which crashes with {clash}.", needed=True)
+        env.put(
+            ALLOCATOR,
+            ",".join(rest),
+            f"It is the inherited value without {EXPANDABLE}, which crashes with {clash}.",
+            needed=True,
+        )
     elif inherited is not None:
         env.put(ALLOCATOR, inherited, "Inherited from the shell or the image.")
     # A script may use CUDA graphs for all we know, and NVIDIA's scripts leave it out on B200.
     elif job and not clash and (gpu.rack_scale or "b200" not in relatives(gpu)):
-        env.put(ALLOCATOR, EXPANDABLE, "Less fragmentation, as in NVIDIA's runs.")
+        env.put(ALLOCATOR, EXPANDABLE, "It reduces fragmentation, and NVIDIA's runs set it.")
 
 
 def _allocator_findings(users: Mapping[str, str], clash: str | None) -> Iterator[Finding]:
@@ -211,8 +216,11 @@ def _connections(gpu: Gpu, layout: Layout, ucc: bool) -> tuple[str, str]:
     if layout.fsdp or ucc:
         return "8", f"{'FSDP' if layout.fsdp else 'UCC'} needs its streams to run side by side; 8 is CUDA's default."
     if layout.tp > 1 or layout.cp > 1:
-        return "1", "With TP or CP before Blackwell, one queue starts each collective ahead of the GEMM that hides it."
-    return "8", "Without TP or CP no order needs forcing; 8 is CUDA's default."
+        return (
+            "1",
+            "With TP or CP before Blackwell, one CUDA queue starts each collective before the GEMM that hides it.",
+        )
+    return "8", "Without TP or CP, kernels need no fixed order; 8 is CUDA's default."
 
 
 def _check_connections(

@@ -21,7 +21,7 @@ from nemo_overlap.plan.rules.layout_validity import is_valid
 
 # NVIDIA's smallest. Megatron's own default, 0, holds every micro-batch, and all of a validation run.
 _USUAL_DEFERRAL_LIMIT = 22
-_AS_MANY_AS_FIT = "As many micro-batches as fit in memory."
+_AS_MANY_AS_FIT = "It is as many micro-batches as fit in memory."
 
 
 class _Limit(NamedTuple):
@@ -44,9 +44,13 @@ def switch_p2p(layout: Layout, decisions: Decisions) -> None:
     elif decisions.asked(OverlapSettings.batch_p2p_comm) and nemo_quirks.batching_ends_p2p_overlap(decisions.request):
         default, reason = False, "You asked for batched p2p, which excludes it."
     else:
-        default, reason = True, f"Interleaved (VP {layout.vp}): one chunk computes while another's activations travel."
+        default, reason = True, f"With VP {layout.vp}, one chunk computes while another's activations travel."
     overlap = decisions.switch(OverlapSettings.overlap_p2p_comm, no_pipeline, default, reason)
-    reason = "It excludes overlapped p2p." if overlap else "Without overlap, one batched exchange is cheapest."
+    reason = (
+        "Batched sends cannot be overlapped, and these are."
+        if overlap
+        else "Without overlap, one batched exchange is cheapest."
+    )
     decisions.switch(OverlapSettings.batch_p2p_comm, no_pipeline, not overlap, reason)
 
 
@@ -97,7 +101,7 @@ def decide_deferral(
         default, reason = False, why_lower
     else:
         default = True
-        reason = "The output layer's weight gradient fills the pipeline's flush; its reduction waits for it."
+        reason = "The output layer's weight gradient is computed while the pipeline drains."
     obstacle = next(_deferral_obstacles(job, hardware, layout, decisions), None)
 
     if not decisions.switch(OverlapSettings.defer_embedding_wgrad_compute, obstacle, default, reason):
@@ -112,10 +116,10 @@ def decide_deferral(
     elif job.deferral_limit and not job.rehearsal:
         decisions.decide(limit, usual, "As in NeMo 2.7.3's performance recipe.", "published")
     else:
-        decisions.decide(limit, usual, "A bound on the memory that deferral holds.", "default")
+        decisions.decide(limit, usual, "The limit bounds the memory that deferral holds.", "default")
 
     if decisions[limit] in (-1, 1):
-        message = f"wgrad_deferral_limit={decisions[limit]} crashes Megatron's drain. Use 2 or more, or 0 for no limit."
+        message = f"wgrad_deferral_limit={decisions[limit]} crashes Megatron. Use 2 or more, or 0 for no limit."
         decisions.findings.append(error("deferral-limit", message))
 
 
@@ -124,13 +128,13 @@ def _deferral_obstacles(job: Job, hardware: Hardware, layout: Layout, decisions:
         return Obstacle(code, why, harmful=True)
 
     if layout.pp == 1:
-        yield obstacle("deferral-needs-pp", "PP is 1, so nothing would drain the deferred gradients.")
+        yield obstacle("deferral-needs-pp", "PP is 1, where Megatron never adds the deferred gradients.")
     if not hardware.apex or job.config.gradient_accumulation_fusion is False:
         yield obstacle("deferral-needs-fusion", "It needs gradient_accumulation_fusion, and so Apex.")
     if not (job.rehearsal or (hardware.transformer_engine and job.te_layers)):
         yield obstacle("deferral-needs-te", "Megatron's own linear layers fail with it; it needs Transformer Engine's.")
     if layout.micro_batches(job) < 2 or job.config.rampup_batch_size:
-        yield obstacle("deferral-limit", "Megatron's drain crashes in a step with a single micro-batch.")
+        yield obstacle("deferral-limit", "Megatron's deferral crashes in a step with a single micro-batch.")
     if job.config.mtp_num_layers or job.adapters:
         why = "With multi-token prediction or frozen weights we cannot guarantee an exact output-layer gradient."
         yield obstacle("deferral-not-exact", why)
@@ -148,7 +152,7 @@ def _affordable_limit(job: Job, gpu: Gpu, layout: Layout, others: Overlaps, want
     if not most:
         return _Limit(0, "The last stage has no memory left to hold deferred gradients.")
     if layout.stated_chunks and (helpful := costs.largest_that_helps(most)) < most:
-        return _Limit(helpful, "The last stage is not the slowest, so deferring more would only lengthen the flush.")
+        return _Limit(helpful, "The last stage is not the slowest, so deferring more would only make the step longer.")
     if not is_thrifty(job, gpu) or (free := costs.largest_that_is_free(most)) == most:
         return _Limit(most, _AS_MANY_AS_FIT)
 

@@ -61,13 +61,13 @@ def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> No
     if layout.fsdp:
         choose(averaging, False, "FSDP cannot be built with it; our callback turns it on afterwards.")
     else:
-        choose(averaging, True, "NCCL averages at no cost.")
+        choose(averaging, True, "NCCL averages the gradients as it reduces them, at no cost.")
 
     loss_kernel = RecipeSettings.cross_entropy_fusion_impl
     if job.synthetic_data:
         choose(loss_kernel, "te", "TE's fused cross-entropy, as in NVIDIA's benchmarks.")
     else:
-        choose(loss_kernel, "native", "Megatron has withdrawn TE's as unstable in long runs.")
+        choose(loss_kernel, "native", "Megatron has withdrawn TE's cross-entropy, which is unstable in long runs.")
 
     precision_aware = RecipeSettings.use_precision_aware_optimizer
     if layout.fsdp:
@@ -80,7 +80,7 @@ def decide_recipe_settings(job: Job, layout: Layout, decisions: Decisions) -> No
     if job.precision == "fp16":
         choose(RecipeSettings.check_for_nan_in_grad, False, "In fp16, an overflow only skips a step.")
     else:
-        reason = "It stalls the GPU, so NVIDIA's runs drop it; with real data it is worth that."
+        reason = "The check stalls the GPU, so only a run on real data has it."
         choose(RecipeSettings.check_for_nan_in_grad, not job.synthetic_data, reason)
     choose(RecipeSettings.log_every_n_steps, 1, "Every step is logged, as in NVIDIA's runs.")
     if job.model.experts:

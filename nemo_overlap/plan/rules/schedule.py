@@ -73,7 +73,7 @@ def _decide_length(job: Job, decisions: Decisions) -> None:
 
 
 def _decide_rates(job: Job, decisions: Decisions) -> None:
-    _settle(decisions, Schedule.lr, job.recipe_lr, "The recipe's, for training from scratch.")
+    _settle(decisions, Schedule.lr, job.recipe_lr, "It is the recipe's rate for training from scratch.")
     _settle(decisions, Schedule.lr_schedule, Schedule.lr_schedule.default, _AS_IN_NEMO)
     _settle(decisions, Schedule.weight_decay, Schedule.weight_decay.default, _AS_IN_NEMO)
     shape, steps = decisions[Schedule.lr_schedule], decisions[Schedule.max_steps] or _TRAINING_STEPS

@@ -63,7 +63,7 @@ def _default(job: Job, layout: Layout, request: Request) -> tuple[bool, str]:
         return False, f"Expert GEMMs cannot use it, and NVIDIA's runs leave it off; {ask}"
     if job.adapters or not job.model.is_standard_transformer:
         return False, f"Nobody has measured it for this kind of model; {ask}"
-    return True, f"TP {layout.tp} with sequence parallelism inside one NVLink domain: GEMMs hide its collectives."
+    return True, f"TP {layout.tp} has sequence parallelism and stays within NVLink, so GEMMs can hide its collectives."
 
 
 def _why_not_worth_its_memory(job: Job, gpu: Gpu, layout: Layout) -> str | None:

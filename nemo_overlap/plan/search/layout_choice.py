@@ -46,7 +46,7 @@ _STAND_IN_PRECISION: dict[Precision, Precision] = {
 # Far from how it was measured, a variant gives way only to a gain well outside the time model's error.
 _CLEAR_GAIN = 1.10
 _FARTHEST_SCALE = 32  # times the measured GPUs, beyond which the latency of a ring over all replicas tells
-_TO_FIT = "The least that makes the layout fit in memory, by our estimate."
+_TO_FIT = "By our estimate, the layout needs this much to fit in memory."
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,15 @@ def choose_layout(job: Job, hardware: Hardware, decisions: Decisions) -> Choice:
         choice = _choose(job, hardware, request)
         choice = _own_if_faster(job, hardware, request, choice) or choice
     elif job.rehearsal and (balanced := balanced_for_the_cpu(job, hardware, request)):
-        reason = "Balanced by the arithmetic of the layers and of the output layer."
+        reason = "The stages are balanced by their FLOPs, including those of the output layer."
         choice = Choice(balanced, _why_fixed(job), dict.fromkeys((Layout.vp, Layout.pipeline_split), reason))
     else:
         choice = Choice(make_layout(job, request.layout), _why_fixed(job))
     if request.layout[Layout.pipeline_split] != EVEN:
-        choice = replace(choice, exceptions=choice.exceptions | {Layout.vp: "The chunks of pipeline_split, over PP."})
+        choice = replace(
+            choice,
+            exceptions=choice.exceptions | {Layout.vp: "It is the number of chunks in pipeline_split, divided by PP."},
+        )
 
     for setting in settings_of(Layout):
         if setting.of(choice.layout) is None:  # the plan does not show it
@@ -128,7 +131,9 @@ def _own_if_faster(job: Job, hardware: Hardware, request: Request, searched: Cho
         return None
     if searched.found and _step_s(job, hardware, request, searched.layout) <= _step_s(job, hardware, request, own):
         return None
-    return Choice(own, Why("The recipe's own; the search finds none that is predicted faster.", "default"))
+    return Choice(
+        own, Why("It is the recipe's own layout, and the search finds none that is predicted to be faster.", "default")
+    )
 
 
 def _step_s(job: Job, hardware: Hardware, request: Request, layout: Layout) -> float:
