@@ -1,7 +1,7 @@
 """Communication overlap for NeMo, resolved on the compute node.
 
-The names in `__all__` and the factories in `nemo_overlap.recipes` are the public interface. They load on first use,
-because the boot stage imports this package and must run before torch does.
+docs/reference.md states the public interface. The names here load on first use, because the boot stage imports this
+package and must run before torch does.
 """
 
 from importlib import import_module

@@ -43,7 +43,7 @@ def with_overlap(recipe: Any, layout: str | None = None, **keys: Any) -> Any:
 
     Args:
         layout: with "auto", the compute node searches for the fastest layout. Otherwise it stays the recipe's.
-        keys: those of our own recipes, such as `num_nodes=16` or `rehearse=True`. See docs/any-model.md.
+        keys: those of our own recipes, such as `num_nodes=16` or `rehearse=True`. See docs/own-model.md.
 
     Returns:
         The same recipe, changed in place. Submit it with `PerfEnvPlugin`.

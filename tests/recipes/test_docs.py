@@ -5,20 +5,17 @@ import re
 
 import pytest
 
-from nemo_overlap.plan.keys import TOPICS, default_in_words, keys_of
 from nemo_overlap.plan.records.hardware import GPUS
 from nemo_overlap.recipes import RECIPES
-from tests.support.commands import ROOT
+from tests.recipes import reference_page
+from tests.recipes.reference_page import table
+from tests.support.commands import ROOT, command
 from tests.support.plans import plan_of
 
 pytestmark = pytest.mark.quick
 
 MAIN_GPUS = ("a100", "h100", "h200", "b200", "gb200", "b300", "gb300")
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-
-
-def table(headers, rows):
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, ["---"] * len(headers), *rows))
 
 
 def recipes_page():
@@ -74,22 +71,28 @@ def hardware_page():
     return table(headers, [[cell or "-" for cell in row] for row in rows])
 
 
-def keys_page():
-    sections = []
-    for topic, record in TOPICS.items():
-        rows = [(f"`{key.name}`", key.doc, default_in_words(key)) for key in keys_of(record)]
-        sections += [f"### {topic}", table(("Key", "Meaning", "Default"), rows)]
-    return "\n\n".join(sections)
+def readmes_example():
+    words = ["explain", "llama3_70b_perf", "--gpu", "h100"]
+    submit = "nemo llm pretrain --factory llama3_70b_perf -y run.executor=cluster"
+    return f"```console\n$ {submit}\n$ nemo-overlap {' '.join(words)}\n{command('nemo-overlap', *words).stdout}```"
 
 
-@pytest.mark.parametrize(
-    ("page", "content"), [("recipes.md", recipes_page), ("hardware.md", hardware_page), ("commands.md", keys_page)]
-)
-def test_generated_parts_are_current(page, content):
-    path = ROOT / "docs" / page
-    current = re.sub(
-        r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", lambda _: f"{content()}\n", path.read_text(), flags=re.DOTALL
-    )
+GENERATED = {
+    "explain": ("README.md", readmes_example),
+    "recipes": ("docs/recipes.md", recipes_page),
+    "hardware": ("docs/hardware.md", hardware_page),
+    "commands": ("docs/reference.md", reference_page.commands),
+    "keys": ("docs/reference.md", reference_page.keys),
+    "python": ("docs/reference.md", reference_page.python),
+}
+
+
+@pytest.mark.parametrize("part", GENERATED)
+def test_generated_parts_are_current(part):
+    page, content = GENERATED[part]
+    path, between_marks = ROOT / page, rf"(?s)(?<=<!-- generated: {part} -->\n).*?(?=<!-- end -->)"
+    current, count = re.subn(between_marks, lambda _: f"{content()}\n", path.read_text(), count=1)
+    assert count == 1
     if os.environ.get("REWRITE_GOLDEN"):
         path.write_text(current)
     assert path.read_text() == current
@@ -111,5 +114,17 @@ def test_every_finding_code_has_a_line_and_every_line_a_code():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def anchors(path):
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    def leads_somewhere(file, anchor):
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
