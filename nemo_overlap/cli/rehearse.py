@@ -23,8 +23,10 @@ _DEFAULT_LOG = "rehearsal.log"
 _NEMO = "from nemo_run.__main__ import app; app()"  # the `nemo` command, which need not be on the PATH
 _LINES_AFTER_A_FAILURE = 15
 _RANK_PREFIX = re.compile(r"^\S+/\d+ ")  # NeMo-Run's
-_PROGRESS = re.compile(r"step \d+/\d+ .*|(?<=nemo-overlap: )(warning \[|note \[|error \[|The run has|throughput).*")
-_SUMMARY = re.compile(r"Rehearsal (finished|stopped)|Needs a GPU|  - ")
+_OUR_LINE = re.compile(
+    r"^(step \d+/\d+ |Rehearsal (finished|stopped)|Needs a GPU).*"
+    r"|(?<=nemo-overlap: )(warning \[|note \[|error \[|The run has|throughput).*"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,11 +83,11 @@ def _run(command: list[str], env: dict[str, str], log: TextIO) -> int:
 
 def _ours(lines: Iterable[str]) -> Iterator[str]:
     """Yields each once, since the submission and several ranks may give the same warning."""
-    seen, has_ended = set(), False
+    seen, own = set(), None
     for line in lines:
-        has_ended = has_ended or line.startswith("Rehearsal ")
-        found = _PROGRESS.search(line)
-        own = line if has_ended and _SUMMARY.match(line) else found and found[0]
+        goes_on = own and line.startswith("  ")
+        found = _OUR_LINE.search(line)
+        own = line if goes_on else found and found[0]
         if own and own not in seen:
             seen.add(own)
             yield own

@@ -1,6 +1,7 @@
 """Finds the files that a report is made of, and opens those that are traces."""
 
 import os
+import re
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -38,6 +39,8 @@ def _files_under(top: Path, findings: list[Finding]) -> list[Path]:
     found = []
     for folder, folders, names in os.walk(top, onerror=unreadable):
         folders[:] = sorted(name for name in folders if name not in _NO_TRACES_IN and not name.startswith("."))
+        if RECORD_FILE in names:  # at each start, NeMo moves the last outcome there; that is no other run
+            folders[:] = [name for name in folders if not re.fullmatch(r"run_\d+", name)]
         wanted = [name for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
         found += [Path(folder, name) for name in sorted(wanted)]
     return found

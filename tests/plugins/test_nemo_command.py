@@ -82,7 +82,7 @@ def test_without_a_gpu_or_an_executor_both_ways_on_are_named(nemo, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = nemo("llama3_70b_perf")
     assert done.exit_code == 1
-    assert all(text in done.output for text in ("no GPU", "llama3_70b_perf(rehearse=True)", "run.executor=cluster"))
+    assert all(text in done.output for text in ("no GPU", "nemo-overlap rehearse llama3_70b_perf", "run.executor=cluster"))
 
 
 @pytest.mark.ranks
@@ -103,7 +103,7 @@ def research() -> run.Config[run.SlurmExecutor]:
 def test_a_dry_run_shows_one_job(nemo, monkeypatch):
     shown = []
     monkeypatch.setattr(run, "dryrun_fn", lambda task, executor: shown.append(task))
-    keys = ("gpu=h100", "seq_length=32k", "global_batch_size=384")
+    keys = ("gpu=h100", "seq_length=32k")
     assert nemo("llama3_70b_perf", *keys, "--dryrun").exit_code == 0
     done = nemo("llama3_70b_perf", *keys, "--dryrun", "run.executor=research", "run.executor.nodes=24")
     assert [task.trainer.num_nodes for task in shown] == [8, 24]

@@ -168,6 +168,7 @@ def test_a_run_is_set_against_its_plan_with_what_to_try(traces, report, capsys):
 
 def test_a_run_without_traces_says_how_to_get_them(tmp_path, report):
     write_run(tmp_path / "run", plan_of(), slowdown=1)
+    write_run(tmp_path / "run/run_0", plan_of(), slowdown=9)  # where NeMo moves an earlier start's files
     found = report(tmp_path / "run")
     assert (found["status"], found["ranks"], list(found["said"])) == (0, [], ["no-traces"])
 

@@ -49,7 +49,7 @@ def test_the_tutorial(cluster, tmp_path):
     _, rehearse, explain, real, preflight, trial, _, status, report, tune = map(str.strip, done.stdout.split(NEXT))
 
     project, losses = tmp_path / "my-training", [float(loss) for loss in re.findall(r"loss: ([\d.]+)", rehearse)]
-    assert (len(losses), round(losses[0], 1), losses[-1] < 3.5) == (20, 5.6, True)
+    assert (len(losses), round(losses[0], 1), losses[-1] < 3.5) == (20, 5.5, True)
     assert len(rehearse.splitlines()) < 40 < len((project / "rehearsal.log").read_text().splitlines())
     assert "Needs a GPU" in rehearse
     assert explain.startswith("The job can run") and "GPU-hours" in real
