@@ -3,9 +3,10 @@
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
+import torch
 from megatron.bridge.models.gpt.gpt_builder import GPTModelConfig
 from megatron.bridge.models.gpt_provider import GPTModelProvider, default_layer_spec, local_layer_spec
-from megatron.bridge.training.config import ConfigContainer, GPTDatasetConfig
+from megatron.bridge.training.config import ConfigContainer, DistributedInitConfig, GPTDatasetConfig
 from megatron.bridge.training.mixed_precision import get_mixed_precision_config
 
 from nemo_overlap.mcore import fields as shared
@@ -25,10 +26,11 @@ from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.setting import Setting, Target, settings_of
 
 _EP_OVERLAP = "overlap_moe_expert_parallel_comm"
+_FSDP = "use_megatron_fsdp"  # until Bridge 0.8 it is on `dist` as well as on `ddp`, and either turns FSDP on
 # Where Bridge keeps a value elsewhere than the setting's target says.
 _ELSEWHERE = {
     Layout.optimizer_instances.targets[0]: ("ddp", "num_distributed_optimizer_instances"),
-    Layout.fsdp.targets[0]: ("dist", "use_megatron_fsdp"),
+    Layout.fsdp.targets[0]: ("dist" if hasattr(DistributedInitConfig, _FSDP) else "ddp", _FSDP),
     RecipeSettings.save_ckpt_format.targets[0]: ("checkpoint", "ckpt_format"),
     RecipeSettings.log_every_n_steps.targets[0]: ("logger", "log_interval"),
 }
@@ -163,6 +165,9 @@ def write_plan(config: Any, plan: Plan) -> None:
     for setting in settings_of(ObservedConfig):
         if (value := plan.recipe_settings.get(setting)) is not None:
             configs.write(setting, setting.targets[0], value)
+
+    if layout.fsdp and plan.job.grad_reduce_in_fp32 and config.ddp.megatron_fsdp_main_grads_dtype is None:
+        config.ddp.megatron_fsdp_main_grads_dtype = torch.float32  # since Megatron 0.19, FSDP reads only this
 
     delays = get(config.comm_overlap or model, "delay_wgrad_compute", False)
     config.comm_overlap = None

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 from nemo_overlap.bridge.callback import OverlapCallback, warn
 from nemo_overlap.bridge.job import launched_rank
@@ -91,7 +90,7 @@ class Training:
                 stack.callback(held.release)
             if job.saves:
                 shield_children(True)
-                filesystem_async._results_queue = shielded_queue()
+                _shield_the_writers_queue()
                 lead_s = self._options.save_lead_s
                 callbacks.append(_SaveInTime(save_lead_s(job) if lead_s is None else lead_s, held))
             if job.rehearsal:
@@ -119,6 +118,14 @@ class Training:
             Path(marker).touch()
 
 
+def _shield_the_writers_queue() -> None:
+    try:
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+    except ImportError:  # Megatron 0.21 saves with torch's writer, which has no such queue
+        return
+    filesystem_async._results_queue = shielded_queue()
+
+
 def _keys_in_force(node: Node) -> Pins:
     """Returns the user's keys, and those that a resumed run takes from its record."""
     request, resumed = node.task.request, node.resume_state
@@ -130,6 +137,11 @@ class _SaveInTime(Callback):
 
     def __init__(self, lead_s: int, held: lock.Lock | None) -> None:
         self._lead_s, self._held, self._step_began = lead_s, held, 0.0
+
+    def on_train_start(self, context: Any) -> None:
+        handler = context.state.signal_handler
+        if handler.original_handler is None:  # Bridge 0.5 never installs it, so SIGTERM would end the job unsaved
+            handler.__enter__()
 
     def on_train_step_start(self, context: Any) -> None:
         self._step_began = time.time()

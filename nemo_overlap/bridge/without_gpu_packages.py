@@ -1,11 +1,14 @@
 """Lets Bridge be imported for a rehearsal or a preflight, where packages that it does not need there are missing."""
 
+import contextlib
 import importlib
 import importlib.abc
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+from unittest.mock import NonCallableMock
 
 from nemo_overlap.sources import find_source
 
@@ -21,7 +24,11 @@ class _Absent(ModuleType):
             raise AttributeError(name)
         if name[0].islower():  # a module, or a function
             return _Absent(name)
-        return type(name, (), {"__class_getitem__": classmethod(lambda kind, _: kind)})
+        return _empty_class(name)
+
+
+def _empty_class(name: str) -> type:
+    return type(name, (), {"__class_getitem__": classmethod(lambda kind, _: kind)})
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -45,12 +52,23 @@ def import_bridge() -> None:
     """Only Bridge's own modules see the stand-ins. Megatron comes first, to find out for itself what is missing."""
     for module in ("core", "core.models.gpt.gpt_layer_specs", "core.optimizer", "training"):
         importlib.import_module(f"megatron.{module}")
+    # Without Transformer Engine, Megatron's layers over it are mocks, which Bridge 0.8 cannot mix into its classes.
+    layers = vars(importlib.import_module("megatron.core.extensions.transformer_engine"))
+    mocks = [name for name, value in layers.items() if name.startswith("TE") and isinstance(value, NonCallableMock)]
+    layers.update({name: _empty_class(name) for name in mocks})
+    with stand_ins():
+        importlib.import_module("megatron.bridge.training.pretrain")
+        importlib.import_module("megatron.bridge.training.gpt_step")
+
+
+@contextlib.contextmanager
+def stand_ins() -> Iterator[None]:
+    """Inside, an import of one of the missing packages succeeds."""
     finder = _Finder([package for package in _UNNEEDED if not find_source(package)])
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if finder.covers(name)}
     sys.meta_path.insert(0, finder)
     try:
-        importlib.import_module("megatron.bridge.training.pretrain")
-        importlib.import_module("megatron.bridge.training.gpt_step")
+        yield
     finally:
         sys.meta_path.remove(finder)
         for name in list(filter(finder.covers, sys.modules)):

@@ -52,8 +52,8 @@ class Configs:
         if value is None or value == setting.default:
             return False
         message = (
-            f"The plan has {setting.name}={value}, but {class_of(piece).__name__} has no field {target.field} to take "
-            "it. Use the releases that the README names, and a class that has this field."
+            f"The plan has {setting.name}={value}, but {class_of(piece).__name__} has no field {self.field(target)} "
+            "to take it. Use the releases that the README names, and a class that has this field."
         )
         raise JobError(error("setting-has-no-target", message))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.tensor_parallel import layers, random
@@ -53,6 +54,16 @@ class _CudaIsCpu(TorchFunctionMode):
         return func(*map(_on_cpu, args), **kwargs)
 
 
+class _TorchWithoutCuda:
+    """The module `torch`, for code that takes `current_device()` for an index, as Megatron 0.21's rotary cache does."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def device(self, *_: Any) -> Any:
+        return torch.device("cpu")
+
+
 def _replace_cuda() -> None:
     vars(torch.cuda).update(
         streams.CUDA_NAMES,
@@ -61,6 +72,7 @@ def _replace_cuda() -> None:
         get_device_capability=lambda *_: (0, 0),
     )
     vars(torch.cuda.nvtx).update(range_push=lambda _: None, range_pop=lambda: None)
+    vars(rotary_pos_embedding).update(torch=_TorchWithoutCuda())
     torch.Tensor.record_stream = lambda *_: None
     torch.nn.Module.cuda = lambda module, device=None: module
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()

@@ -11,6 +11,7 @@ from megatron import bridge
 from megatron.bridge.training.callbacks import Callback
 
 from nemo_overlap.bridge import check, with_overlap
+from nemo_overlap.bridge.without_gpu_packages import stand_ins
 from nemo_overlap.plan.findings import JobError
 from tests.bridge.with_te.test_recipes import assert_bridge_holds
 
@@ -22,7 +23,8 @@ def gpt3(monkeypatch):
     # The package itself imports every recipe, and with them libraries for speech and images.
     (package := ModuleType("megatron.bridge.recipes")).__path__ = [str(Path(bridge.__file__).with_name("recipes"))]
     monkeypatch.setitem(sys.modules, package.__name__, package)
-    return importlib.import_module("megatron.bridge.recipes.gpt.gpt3_175b").gpt3_175b_pretrain_config()
+    with stand_ins():  # Bridge 0.5's recipes import its loader of images
+        return importlib.import_module("megatron.bridge.recipes.gpt.gpt3_175b").gpt3_175b_pretrain_config()
 
 
 def errors(plan):

@@ -1,6 +1,7 @@
 """A plan's values are what Bridge holds once it has finalised the config. The fields are named here, not looked up."""
 
 import pytest
+import torch
 
 from nemo_overlap.bridge.job import describe_words
 from nemo_overlap.bridge.recipe_config import config_for
@@ -57,6 +58,8 @@ def assert_bridge_holds(plan, config):
     assert layout == {name: getattr(plan.layout, name) for name in layout}
     assert config.optimizer.overlap_param_gather == plan.overlap.overlap_param_gather
     assert config.ddp.grad_reduce_in_fp32 == plan.job.grad_reduce_in_fp32
+    if plan.layout.fsdp:
+        assert (config.ddp.megatron_fsdp_main_grads_dtype == torch.float32) == plan.job.grad_reduce_in_fp32
     assert config.train.global_batch_size == plan.job.global_batch_size
     assert (config.model.fp8 and config.model.fp8_recipe) == FP8_RECIPES.get(plan.job.precision)
     assert bool(config.model.fp4) == (plan.job.precision == "nvfp4")
@@ -83,6 +86,7 @@ def test_every_recipe_on_every_gpu(recipe, finalise):
         "llama3_70b_perf h100 pipeline_split=auto overlap_p2p_comm_warmup_flush=True",
         "llama3_70b_perf h100 recompute=selective recompute_modules=mlp",
         "llama3_8b_perf h100 num_nodes=4 optimizer_instances=2",
+        "llama3_70b_perf b200 precision=fp8 fsdp=True grad_reduce_in_fp32=True",
         "llama31_405b_perf h100 precision=fp8",
         "mixtral_8x7b_perf h100 ep_overlap=True",
     ],
