@@ -7,7 +7,7 @@ import torch
 from megatron.core.distributed.fsdp.src.megatron_fsdp import uneven_dtensor
 from transformer_engine.pytorch.attention.dot_product_attention.utils import FlashAttentionUtils
 
-from nemo_overlap.emulator import cuda, process_groups, tensors
+from nemo_overlap.emulator import cuda, process_groups, tensors, triton_kernels
 from nemo_overlap.emulator.device import DEVICE, Board
 from nemo_overlap.emulator.operators import Operators
 from nemo_overlap.emulator.patching import replace_names
@@ -31,6 +31,7 @@ def install(board: Board, computes: bool) -> None:
     tensors.install()
     cuda.install()
     process_groups.install()
+    triton_kernels.install()
     Operators().__enter__()
 
 

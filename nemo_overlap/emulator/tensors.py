@@ -37,6 +37,7 @@ def install() -> None:
         setattr(torch, f"{name}_like", _factory(getattr(torch, f"{name}_like"), follows_input=True))
     for name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
         setattr(torch.Tensor, name, _factory(getattr(_Base, name), follows_input=True))
+    torch._efficientzerotensor = torch.zeros  # it has no storage to mark, so this counts memory that a GPU saves
     replacements = {
         "device": property(lambda tensor: current_device() if is_on_gpu(tensor) else _real_device(tensor)),
         "is_cuda": property(is_on_gpu),
