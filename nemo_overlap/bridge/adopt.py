@@ -3,19 +3,17 @@
 import math
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from nemo_overlap.bridge import configs as fields
 from nemo_overlap.bridge.callback import OverlapCallback
 from nemo_overlap.bridge.configs import BridgeConfigs
 from nemo_overlap.bridge.job import NOT_HONOURED, launched_rank, launched_size, refuse_keys
+from nemo_overlap.bridge.own_checkpoints import resuming, run_folder
 from nemo_overlap.mcore.access import get
 from nemo_overlap.mcore.late_environment import late_environment
-from nemo_overlap.node.checkpoints import FOLDER, checkpoints_in
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import Probe, probe
-from nemo_overlap.node.run_record import read_resume_state
 from nemo_overlap.node.task import Task
 from nemo_overlap.plan.better_plans import faster_layout
 from nemo_overlap.plan.findings import JobError, error, print_findings, raise_errors
@@ -33,8 +31,7 @@ from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting, settings_of
 from nemo_overlap.plan.resolve import resolve_before_launch
-from nemo_overlap.plan.resume import ResumeState, resolve_resumed
-from nemo_overlap.plan.rules import nemo_quirks
+from nemo_overlap.plan.resume import resolve_resumed
 from nemo_overlap.plan.rules.recipe_settings import needed_by
 from nemo_overlap.plan.rules.userbuffer_presets import PRESETS
 from nemo_overlap.plan.rules.variables import CONNECTIONS, MANAGED
@@ -100,13 +97,16 @@ def with_overlap(config: Any, layout: str | None = None, **keys: Any) -> list[An
     if layout is not None and word(str(layout)) != "auto":
         message = f"layout={layout!r:.80} must be 'auto', or be left out. To state a layout, give keys such as tp=2."
         raise JobError(error("bad-value", message))
+    if RunOptions.profile_steps in given and not config.checkpoint.save:
+        message = "profile_steps writes its traces beside the checkpoints. Set checkpoint.save, or config.profiling."
+        raise JobError(error("bad-value", message))
     job, request = _read(configs, given)
     table = request.pins.get(OverlapSettings.tp_comm_overlap_cfg)
     if OverlapSettings.tp_comm_overlap_cfg not in given and any(preset.table == table for preset in PRESETS):
         request = replace(request, pins=request.pins.without([OverlapSettings.tp_comm_overlap_cfg]))
     if layout is not None:
         job, request = _searching(configs, job, request, given)
-    request, resumed = _resuming(config, request, searches=layout is not None)
+    request, resumed = resuming(config, request, searches=layout is not None)
 
     probed, inherited = _probe(job), _inherited(config)
     if probed:
@@ -123,12 +123,14 @@ def with_overlap(config: Any, layout: str | None = None, **keys: Any) -> list[An
         os.environ.update({name: value for name, value in plan.env.items() if name != CONNECTIONS})
     size = Pins().pin(Job.num_nodes, job.num_nodes).pin(Job.gpus_per_node, job.gpus_per_node)
     setattr(config, _NOTE, given.without([*settings_of(Layout), *settings_of(OverlapSettings)]) | size)
-    return [OverlapCallback(plan, given, probed, _folder(config))]
+    return [OverlapCallback(plan, given, probed, run_folder(config.checkpoint.save))]
 
 
 def _read(configs: BridgeConfigs, keys: Pins) -> tuple[Job, Request]:
     """Reads the config as it will be with the keys."""
     own, asked = fields.read_layout(configs), keys.only(settings_of(Layout))
+    if asked[Layout.ep] > 1 and configs.read(*Layout.etp.targets) is None:  # as Bridge would
+        own = own.pin(Layout.etp, 1, AS_IN_THE_RECIPE)
     size = _size(own | asked, launched_size() | keys)
     job = keys.laid_over(fields.read_job(configs, *size)).configured_with(_companions(asked))
     if Job.seq_length in keys:
@@ -180,35 +182,6 @@ def _searching(configs: BridgeConfigs, job: Job, request: Request, keys: Pins) -
     return left_to_a_search(job, request, free, None)
 
 
-def _folder(config: Any) -> Path | None:
-    """Returns where the record goes: beside Bridge's usual folder of checkpoints, or else inside the user's."""
-    if not config.checkpoint.save:
-        return None
-    saved = Path(config.checkpoint.save).absolute()
-    return saved.parent if saved.name == FOLDER else saved
-
-
-def _resuming(config: Any, request: Request, searches: bool) -> tuple[Request, ResumeState | None]:
-    """A checkpoint's optimizer state lies in the buckets of the layout that wrote it."""
-    load, folder = config.checkpoint.load, _folder(config)
-    if not (load and config.checkpoint.load_optim and (checkpoints := checkpoints_in(Path(load)))):
-        return request, None
-    if folder and (resumed := read_resume_state(folder, checkpoints[-1].path)):
-        return request, resumed
-    if searches:
-        message = f"{load} holds a checkpoint without our record, whose optimizer state binds the layout that wrote it."
-        raise JobError(error("cannot-resume", f"{message} Drop layout='auto', or save to another folder."))
-    size = nemo_quirks.BUCKET_SIZE if config.comm_overlap else config.ddp.bucket_size
-    if size is None and config.ddp.overlap_grad_reduce:
-        message = f"{load} holds a checkpoint that was written with Megatron's own bucket size, which it must keep."
-        if OverlapSettings.bucket_size not in request.pins:
-            raise JobError(
-                error("cannot-resume", f"{message} Give it: bucket_size=max(40_000_000, 1_000_000 * DP * CP).")
-            )
-    as_it_ran = Pins().pin(OverlapSettings.bucket_size, size, nemo_quirks.BUCKET_SIZE_WHY).without_none()
-    return request.with_fallbacks(as_it_ran), None
-
-
 def _probe(job: Job) -> Probe | None:
     if (node := Node.of_this_process()) and node.probe:
         return node.probe
@@ -239,4 +212,6 @@ def _write(configs: BridgeConfigs, plan: Plan, keys: Pins) -> None:
     config.train.global_batch_size = job.global_batch_size
     for setting, value in needed_by(keys):
         configs.write(setting, setting.targets[0], value)
+    if keys.get(Layout.cuda_graphs) is False:  # also graphs of single modules, which no plan shows
+        config.model.cuda_graph_impl = "none"
     fields.write_plan(config, plan)

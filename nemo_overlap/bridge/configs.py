@@ -1,5 +1,6 @@
 """Reads and writes a ConfigContainer through the table of settings."""
 
+import math
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
@@ -84,15 +85,15 @@ def _default(piece: Any, name: str) -> Any:
 
 def read_job(configs: BridgeConfigs, num_nodes: int, gpus_per_node: int) -> Job:
     config, model = configs.container, configs.config
-    if not (vocab := get(model, "vocab_size") or get(config.tokenizer, "vocab_size")):
-        raise JobError(error("bad-value", "The plan needs the vocabulary's size. Set model.vocab_size."))
     is_standard = not (get(model, "is_hybrid_model") or get(config.optimizer, "optimizer_cpu_offload"))
     is_standard &= not (get(model, "experimental_attention_variant") or get(model, "vision_config"))
     observed = replace(read_observed(configs), overlap_moe_expert_parallel_comm=None)  # it is read as ep_overlap
+    if get(config.ddp, "use_distributed_optimizer"):  # Bridge turns on both flags if either is on
+        observed = replace(observed, use_distributed_optimizer=True)
     has_data = any(get(config.dataset, name) for name in ("blend", "blend_per_split", "data_path"))
     in_fp32 = Job.grad_reduce_in_fp32.name
     return Job(
-        shape_of(model, vocab, is_standard, layers_alike=builds_layers_alike(model)),
+        shape_of(model, _vocabulary(config), is_standard, layers_alike=builds_layers_alike(model)),
         num_nodes,
         gpus_per_node,
         config.train.global_batch_size,
@@ -109,6 +110,19 @@ def read_job(configs: BridgeConfigs, num_nodes: int, gpus_per_node: int) -> Job:
     )
 
 
+def _vocabulary(config: Any) -> int:
+    """Bridge pads the tokenizer's vocabulary so that TP can split it, but not one that the model names."""
+    named, of_tokenizer = get(config.model, "vocab_size"), get(config.tokenizer, "vocab_size")
+    size: int | None = (of_tokenizer or named) if get(config.tokenizer, "use_tokenizer_vocab_size") else named
+    size = size or of_tokenizer
+    if not size:
+        raise JobError(error("bad-value", "The plan needs the vocabulary's size. Set model.vocab_size."))
+    if named and not (get(config.tokenizer, "use_tokenizer_vocab_size") or get(config.model, "should_pad_vocab")):
+        return size
+    multiple: int = get(config.model, "make_vocab_size_divisible_by", 128) * config.model.tensor_model_parallel_size
+    return math.ceil(size / multiple) * multiple
+
+
 def pretrains(configs: BridgeConfigs) -> bool:
     return isinstance(configs.container.dataset, GPTDatasetConfig)
 
@@ -120,6 +134,8 @@ def builds_layers_alike(model: Any) -> bool:
 def read_layout(configs: BridgeConfigs) -> Pins:
     layout = checked(shared.read_layout(configs))
     model = configs.config
+    if layout[Layout.ep] > 1 and configs.read(*Layout.etp.targets) is None:  # Bridge's default, where Megatron's is TP
+        layout = layout.pin(Layout.etp, 1, AS_IN_THE_RECIPE)
     # Graphs of some modules, or of the whole step, are not ours to plan, and stay as they are.
     scoped = get(model, "cuda_graph_modules") or get(model, "cuda_graph_scope") not in (None, [], "full")
     of_layers = get(model, "cuda_graph_impl") == "transformer_engine" and not scoped
@@ -158,7 +174,7 @@ def write_plan(config: Any, plan: Plan) -> None:
     before = read_layout(configs)
     changed = [each for each in settings_of(Layout) if before[each] != each.of(layout)]
     for setting, target, value in shared.layout_values(plan.job, layout):
-        if setting in changed or (setting is Layout.etp and Layout.tp in changed):
+        if setting in changed or (setting is Layout.etp and (Layout.tp in changed or plan.job.model.experts)):
             configs.write(setting, target, value)
     if Layout.recompute_layers in changed:
         model.recompute_method = "block" if layout.recompute_layers else None

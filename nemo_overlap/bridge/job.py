@@ -25,7 +25,7 @@ _NEEDS_OUR_ATTENTION = "It needs our attention. Use ring, ulysses or hybrid."
 NOT_HONOURED: dict[Setting[Any], str] = {
     Job.emulated: "Use rehearse=True, or `nemo-overlap preflight --bridge`.",
     RunOptions.restore_from: "Set checkpoint.pretrained_checkpoint in a config of your own, and call with_overlap.",
-    RunOptions.keep_every: "Bridge keeps only the newest. Raise keep_last, or copy the checkpoints that you want.",
+    RunOptions.keep_every: "Bridge keeps only the newest. Raise keep_last, or copy checkpoints out of its folder.",
     RunOptions.resume_step: "Set checkpoint.ckpt_step in a config of your own, and call with_overlap.",
     RunOptions.tuned: "A tuning measures NeMo. Give its layout and settings as keys.",
     ContextParallelRequest.cp_window: _NEEDS_OUR_ATTENTION,

@@ -84,4 +84,4 @@ class Progress(Callback):
             print("Rehearsal finished. Exercised on the CPU, over gloo:")
             print("  - Bridge's pretrain, and Megatron's schedule and optimizer")
             print(*(f"  - {count} {kind}" for kind, count in sorted(by_all_ranks.items())), sep="\n")
-            print("Transformer Engine, FP8, FSDP, CUDA graphs, NCCL and any figure for speed need a GPU.", flush=True)
+            print("Needs a GPU: Transformer Engine, FP8, FSDP, CUDA graphs, NCCL and any figure for speed.", flush=True)

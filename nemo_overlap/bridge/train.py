@@ -3,31 +3,32 @@
 import contextlib
 import os
 import tempfile
-import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
 
 from nemo_overlap.bridge.callback import OverlapCallback, warn
 from nemo_overlap.bridge.job import launched_rank
 from nemo_overlap.bridge.recipe_config import blend_of, config_for, run_folder
+from nemo_overlap.bridge.resuming import data_order_findings, prepare_to_resume
+from nemo_overlap.bridge.saving import SaveInTime, hide_clean_stops, set_aside_unfinished
 from nemo_overlap.mcore import record
 from nemo_overlap.mcore.shielding import shield_children, shielded_queue
 from nemo_overlap.node import lock
+from nemo_overlap.node.checkpoints import FOLDER
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.run_record import read_record
 from nemo_overlap.plan.estimate.checkpoint import save_lead_s
-from nemo_overlap.plan.findings import raise_errors, warning
+from nemo_overlap.plan.findings import print_findings, raise_errors, warning
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
+from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
 
 
 class Training:
@@ -50,6 +51,11 @@ class Training:
             print(f"nemo-overlap: The run has finished, at step {resumed.progress.step:,}. To go on, raise max_steps.")
             return
         self._compare_with_record()
+        if resumed and not launched_rank():
+            print_findings(data_order_findings(self.plan, resumed))
+        if job.saves and self._options.wandb_project:  # Bridge has no field for them
+            os.environ.setdefault("WANDB_RUN_ID", record.wandb_id(job))
+            os.environ.setdefault("WANDB_RESUME", "allow")
         if job.rehearsal and launched_rank() is None:
             from nemo_overlap.rehearsal.forking import run_forked
 
@@ -88,11 +94,15 @@ class Training:
             held = lock.acquire(self._folder) if job.saves and rank == 0 else None
             if held:
                 stack.callback(held.release)
+                print_findings(set_aside_unfinished(self._folder / FOLDER))
+            if resumed := self._node.resume_state:
+                callbacks += prepare_to_resume(self.plan, resumed)
             if job.saves:
                 shield_children(True)
                 _shield_the_writers_queue()
+                hide_clean_stops()
                 lead_s = self._options.save_lead_s
-                callbacks.append(_SaveInTime(save_lead_s(job) if lead_s is None else lead_s, held))
+                callbacks.append(SaveInTime(save_lead_s(job) if lead_s is None else lead_s, held))
             if job.rehearsal:
                 from nemo_overlap.bridge import on_cpu
 
@@ -130,26 +140,3 @@ def _keys_in_force(node: Node) -> Pins:
     """Returns the user's keys, and those that a resumed run takes from its record."""
     request, resumed = node.task.request, node.resume_state
     return resumed.mathematics_for(request) | resumed.retention_for(request) | request.pins if resumed else request.pins
-
-
-class _SaveInTime(Callback):
-    """Has Bridge save and stop `lead_s` before Slurm's time limit, and never in a folder that another job has taken."""
-
-    def __init__(self, lead_s: int, held: lock.Lock | None) -> None:
-        self._lead_s, self._held, self._step_began = lead_s, held, 0.0
-
-    def on_train_start(self, context: Any) -> None:
-        handler = context.state.signal_handler
-        if handler.original_handler is None:  # Bridge 0.5 never installs it, so SIGTERM would end the job unsaved
-            handler.__enter__()
-
-    def on_train_step_start(self, context: Any) -> None:
-        self._step_began = time.time()
-
-    def on_train_step_end(self, context: Any) -> None:
-        state, deadline = context.state, os.environ.get(DEADLINE_VARIABLE, "")
-        if deadline.isdecimal():
-            last_start = int(deadline) - self._lead_s - (time.time() - self._step_began)
-            state.cfg.train.exit_duration_in_mins = max(1e-9, (last_start - state.start_time) / 60)  # 0 is no limit
-        if self._held and (state.train_state.step + 1) % state.cfg.checkpoint.save_interval == 0:
-            self._held.require_held()

@@ -63,8 +63,10 @@ def install() -> None:
         distributed_c10d._get_object_coll_device = lambda group=None: "cuda"
     else:
         names |= {
-            "all_gather_object": lambda gathered, own, group=None: _gather_from_equals(gathered, own),
-            "gather_object": lambda own, gathered=None, *_, **__: _gather_from_equals(gathered, own),
+            "all_gather_object": lambda object_list, obj, *_, **__: _gather_from_equals(object_list, obj),
+            "gather_object": lambda obj, object_gather_list=None, *_, **__: _gather_from_equals(
+                object_gather_list, obj
+            ),
             "broadcast_object_list": lambda *_, **__: None,
         }
         distributed_c10d._set_pg_timeout = lambda *_: None

@@ -1,6 +1,5 @@
 """The parts of a recipe that keys decide. Our factories are built of them, and `with_overlap` puts them in."""
 
-import hashlib
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,6 +12,7 @@ from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
 from nemo.collections.llm.recipes.log.default import wandb_logger
 from nemo.collections.llm.recipes.precision import mixed_precision
 
+from nemo_overlap.mcore.record import wandb_id
 from nemo_overlap.plan.blend import is_blend_file, prefix_of, read_blend
 from nemo_overlap.plan.records.hardware import Precision
 from nemo_overlap.plan.records.job import Job
@@ -43,7 +43,7 @@ def wandb_logger_for(job: Job, project: str, name: str) -> Any:
     logger = wandb_logger(project=project, name=name)
     logger.save_dir = name  # NeMo puts `dir` before it
     if job.saves:  # each requeue continues the same W&B run
-        logger.id = hashlib.sha256(f"{job.recipe} {job.rehearsal} {job.run_dir}".encode()).hexdigest()[:16]
+        logger.id = wandb_id(job)
     return logger
 
 

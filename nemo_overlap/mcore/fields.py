@@ -173,6 +173,8 @@ def _was_written(config: Any, name: str) -> bool:
     if not is_dataclass(class_of(config)):
         return False
     declared = next((field for field in fields(class_of(config)) if field.name == name), None)
+    if declared is None and (inner := get(config, "transformer")):  # Bridge's GPTModelConfig passes such names on
+        return _was_written(inner, name)
     return declared is not None and (name in explicit_arguments(config) or get(config, name) != declared.default)
 
 

@@ -1,5 +1,6 @@
 """The parts of a run's record that are the same under every framework."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -30,6 +31,7 @@ _LIBRARIES = (
     "transformer-engine",
     "megatron-bridge",
 )
+_CONDITIONS = ("link_gbps", "spare_memory_gib", "deterministic", "saves", "restores", "synthetic_data")
 _WHERE = (Job.gpu, Job.num_nodes, Job.gpus_per_node)
 
 
@@ -39,12 +41,19 @@ def record_of(plan: Plan, probe: Probe | None) -> Record:
     # A plan does not show what is unset. A resumed run must know that it was.
     planned["layout"] |= {setting.name: None for setting in settings_of(Layout) if setting.of(plan.layout) is None}
     versions = {"nemo-overlap": __version__, "python": sys.version.split()[0], **_versions()}
-    return {"plan": planned, "hardware": probe.to_dict() if probe else None, "versions": versions}
+    conditions = {name: getattr(plan.job, name) for name in _CONDITIONS}
+    hardware = probe.to_dict() if probe else None
+    return {"plan": planned, "conditions": conditions, "hardware": hardware, "versions": versions}
 
 
 def model_of(job: Job, vocab_size: int | None) -> Record:
     sizes = asdict(job.model)
     return {name: sizes[name] for name in _SHAPE} | {"vocab_size": vocab_size}
+
+
+def wandb_id(job: Job) -> str:
+    """Is the same for every job of a run, so that they continue one curve."""
+    return hashlib.sha256(f"{job.recipe} {job.rehearsal} {job.run_dir}".encode()).hexdigest()[:16]
 
 
 def another_model(changes: dict[str, list[object]]) -> list[Finding]:

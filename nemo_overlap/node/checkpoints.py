@@ -27,7 +27,8 @@ class Checkpoint(NamedTuple):
 
 def whole_checkpoints(run_dir: str | Path) -> list[Checkpoint]:
     """Lists those that a run can resume from, oldest first, and one for each step."""
-    return one_for_each_step(checkpoints_in(Path(run_dir, FOLDER)))
+    # A Bridge config of the user's may save into a folder of any name, which is then the run's too.
+    return one_for_each_step(checkpoints_in(Path(run_dir, FOLDER)) or sorted(_of_bridge(Path(run_dir))))
 
 
 def one_for_each_step(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+import torch.distributed.checkpoint
 from megatron.bridge.training import train
 from megatron.bridge.training.callbacks import Callback
 from megatron.core import dist_checkpointing
@@ -50,6 +51,7 @@ class BridgeRank:
         config.model.cuda_graph_warmup_steps = STEPS - 1  # so that the last step captures and replays
         skip_compiling()
         dist_checkpointing.save = _check_shards
+        vars(torch.distributed.checkpoint).update(save=lambda *_, **__: None)  # FSDP's tensors go this way
         training.run(_Observer(plan, steps, tracing, report))
 
 

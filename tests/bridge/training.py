@@ -5,8 +5,12 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
 import torch.distributed as dist
 from megatron.bridge.training.callbacks import Callback
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from nemo_overlap.bridge.job import describe_words
 from nemo_overlap.bridge.train import Training
@@ -45,3 +49,14 @@ def train(recipe, edit=None, callbacks=(), **keys):
             edit(training.config)
         training.run(Recorder(seen := Path(folder, "seen.json")), *callbacks)
         return SimpleNamespace(**json.loads(seen.read_text()), plan=training.plan)
+
+
+def data_of_one_token(folder):
+    words = {f"w{number}": number for number in range(64)}
+    model = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    PreTrainedTokenizerFast(tokenizer_object=model, eos_token="w1").save_pretrained(folder / "tokenizer")
+    builder = IndexedDatasetBuilder(f"{folder}/text.bin")
+    for _ in range(200):
+        builder.add_document(torch.full([100], 7), [100])
+    builder.finalize(f"{folder}/text.idx")
+    return dict(data_path=folder / "text", tokenizer=folder / "tokenizer")

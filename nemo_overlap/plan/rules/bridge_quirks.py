@@ -26,7 +26,8 @@ _WORDS = {
     "; our callback turns it on afterwards": "",
     "Resume it once as it was, on GPUs where that layout works, until it has saved: a checkpoint of this release loads "
     "into any layout (docs/resharding.md has the exceptions). Or start a run under another name with restore_from, "
-    "which keeps only the weights.": "Under Bridge only the number of replicas may change. Drop the keys that differ.",
+    "which keeps only the weights.": "Under Bridge only the number of replicas may change, and not to or from a single "
+    "one. Drop the keys that differ.",
 }
 
 
@@ -41,6 +42,10 @@ def setting_errors(job: Job, layout: Layout, context: ContextParallelPlan) -> It
             "Without Transformer Engine's layers, or as a double ring, CP needs our attention, which Bridge lacks."
         )
         yield error("cp-attention", f"{message} Set cp=1, or use ring, ulysses or hybrid on a GPU.")
+    if job.config.use_sharp:
+        yield error(
+            "not-on-bridge", "With SHARP, Megatron 0.19 uses a process group before it has made it. Drop sharp."
+        )
     if layout.cuda_graphs and not job.config.use_te_rng_tracker:
         yield error("cuda-graphs-companions", "CUDA graphs need model.use_te_rng_tracker=True. Set it.")
 

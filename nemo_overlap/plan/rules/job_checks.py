@@ -129,11 +129,12 @@ def _shared_expert_findings(job: Job, layout: Layout) -> Iterator[Finding]:
         )
     if not config.moe_shared_expert_overlap:
         return
+    dispatchers = ("alltoall", "flex") if job.on_bridge else ("alltoall",)
     if not config.moe_shared_expert_intermediate_size:
         yield note("shared-expert-overlap", "moe_shared_expert_overlap=True does nothing: no expert is shared.")
-    elif config.moe_token_dispatcher_type != "alltoall" or recomputes(layout, "shared_experts"):
+    elif config.moe_token_dispatcher_type not in dispatchers or recomputes(layout, "shared_experts"):
         yield error(
             "shared-expert-overlap",
-            "moe_shared_expert_overlap=True needs the alltoall dispatcher (this is "
+            f"moe_shared_expert_overlap=True needs the {' or '.join(dispatchers)} dispatcher (this is "
             f"{config.moe_token_dispatcher_type}) and no recompute of shared_experts. Change those, or turn it off.",
         )

@@ -5,15 +5,11 @@ import os
 import signal
 
 import pytest
-import torch
 from megatron.bridge.training.callbacks import Callback
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
 from nemo_overlap.mcore import gradient_sync
 from nemo_overlap.plan.findings import JobError
-from tests.bridge.training import NO_OVERLAP, STEPS, train
+from tests.bridge.training import NO_OVERLAP, STEPS, data_of_one_token, train
 from tests.support.commands import command
 from tests.support.hf_models import FAMILIES, SMALL, saved_config
 
@@ -93,16 +89,7 @@ def test_a_resumed_run_refuses_another_pipeline(tmp_path):
 
 
 def test_it_learns_from_real_data(tmp_path):
-    words = {f"w{number}": number for number in range(64)}
-    model = Tokenizer(models.WordLevel(words, unk_token="w0"))
-    PreTrainedTokenizerFast(tokenizer_object=model, eos_token="w1").save_pretrained(tmp_path / "tokenizer")
-    builder = IndexedDatasetBuilder(f"{tmp_path}/text.bin")
-    for _ in range(200):
-        builder.add_document(torch.full([100], 7), [100])
-    builder.finalize(f"{tmp_path}/text.idx")
-
-    data = dict(data_path=tmp_path / "text", tokenizer=tmp_path / "tokenizer")
-    losses = train("llama3_8b_perf", num_gpus_per_node=2, **data).losses
+    losses = train("llama3_8b_perf", num_gpus_per_node=2, **data_of_one_token(tmp_path)).losses
     assert losses[-1] < losses[0] / 2  # one token over and over, which synthetic data never is
 
 
@@ -122,8 +109,14 @@ def test_the_command_trains_and_status_and_report_read_the_run(tmp_path):
 
     status = command("nemo-overlap", "status", tmp_path / "run", "--json")
     assert json.loads(status.stdout)["state"] == "finished"
-    report = command("nemo-overlap", "report", tmp_path / "run", "--json", cwd=tmp_path)
+    report = command("nemo-overlap", "report", tmp_path / "run", "--json", "--html", "page.html", cwd=tmp_path)
     assert report.returncode == 0, report.stderr
+    found = json.loads(report.stdout)
+    assert [(rank["stage"], rank["steps"], "pp" in rank["by_kind"]) for rank in found["ranks"]] == [
+        (0, 1, True),
+        (1, 1, True),
+    ]
+    assert all(text in (tmp_path / "page.html").read_text() for text in ("<figcaption>Loss", "A save at step 4"))
 
 
 def test_a_key_that_bridge_does_not_honour_is_refused_by_name():

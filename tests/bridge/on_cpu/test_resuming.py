@@ -1,0 +1,45 @@
+"""A run that stops at its time limit, and goes on with other keys."""
+
+import json
+import math
+import shutil
+import time
+
+import pytest
+from megatron.bridge.training.callbacks import Callback
+
+from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
+from nemo_overlap.status.reading import read_status
+from tests.bridge.training import data_of_one_token, train
+
+RECIPE = "llama3_8b_perf"
+
+
+class Rates(Callback):
+    def __init__(self, path):
+        self.path, self.seen = path, []
+
+    def on_train_step_start(self, context):
+        self.seen.append(max(float(group["lr"]) for group in context.optimizer.param_groups))
+        self.path.write_text(json.dumps(self.seen))
+
+
+def test_a_run_stops_in_time_and_goes_on_with_another_rate_and_batch(tmp_path, monkeypatch, capfd):
+    keys = dict(
+        dir=tmp_path, name="run", num_gpus_per_node=1, save_every=100, keep_last=1, **data_of_one_token(tmp_path)
+    )
+    with monkeypatch.context() as patch:
+        patch.setenv(DEADLINE_VARIABLE, str(int(time.time())))
+        patch.setenv(REQUEUE_MARKER_VARIABLE, str(tmp_path / "requeue"))
+        assert len(train(RECIPE, **keys, global_batch_size=64).losses) == 1
+    assert ((tmp_path / "requeue").exists(), read_status(tmp_path / "run").state) == (True, "stopped")
+    assert "Pretrain failed" not in "".join(capfd.readouterr())
+
+    checkpoints = tmp_path / "run/checkpoints"
+    shutil.copytree(checkpoints / "iter_0000001", checkpoints / "iter_0000009")  # as a job killed in a save leaves it
+    train(RECIPE, callbacks=[Rates(tmp_path / "rates")], **keys, global_batch_size=2, lr=1e-3, min_lr=0)
+    cosine = [1e-3 * (1 + math.cos(math.pi * step / 6)) / 2 for step in range(1, 6)]
+    assert json.loads((tmp_path / "rates").read_text()) == pytest.approx(cosine)
+    assert read_status(tmp_path / "run").checkpoints == [6]
+    assert [path.name for path in checkpoints.glob("set_aside/*/*")] == ["was_iter_0000009"]
+    assert "[data-reordered]" in capfd.readouterr().err
