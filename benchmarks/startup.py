@@ -33,7 +33,7 @@ COMMANDS = {
     "preflight": [str(BIN / "nemo-overlap"), "preflight", "llama3_70b_perf", "--gpu", "h100"],
     "list": [str(BIN / "nemo-overlap"), "list"],
     "explain": [str(BIN / "nemo-overlap"), "explain", "llama3_70b_perf", "--gpu", "h100"],
-    "explain, with a search": [str(BIN / "nemo-overlap"), "explain", "mixtral_8x22b_perf", "--gpu", "a100"],
+    "explain, with experts": [str(BIN / "nemo-overlap"), "explain", "mixtral_8x22b_perf", "--gpu", "a100"],
     "status": [str(BIN / "nemo-overlap"), "status", RUN],
     "boot stage": [sys.executable, "-m", "nemo_overlap.node.boot", "true"],
 }

@@ -1,7 +1,10 @@
 """How the `nemo` command runs one of our recipes: with its plugin, and checked even in a dry run."""
 
+import contextlib
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -102,13 +105,32 @@ class OverlapContext(RunContext):
         if self.dryrun:
             print(f"Dry run: the job can run. {plan.title}")
         elif self._should_continue(self.skip_confirmation):
-            with run.Experiment(
+            experiment = run.Experiment(
                 self.name,
                 executor=self.executor,
                 enable_goodbye_message=not plan.job.rehearsal,
                 skip_status_at_exit=plan.job.rehearsal,
-            ) as experiment:
+            )
+            is_local = isinstance(self.executor, run.LocalExecutor)
+            with _cancelled_by_ctrl_c(experiment) if is_local else contextlib.nullcontext(), experiment:
                 experiment.add(task, name=self.name, plugins=self.plugins, tail_logs=True)
                 experiment.run(detach=self.detach)
             if (state := experiment.jobs[0].state) in (AppState.FAILED, AppState.CANCELLED):
                 raise RunContextError(f"the job ended as {state}; its log is above.")
+
+
+@contextlib.contextmanager
+def _cancelled_by_ctrl_c(experiment: Any) -> Iterator[None]:
+    """NeMo-Run starts a local job in a session of its own, where it would train on with nobody watching."""
+
+    def cancel(*_: Any) -> None:
+        if not any(job.launched for job in experiment.jobs):
+            raise KeyboardInterrupt
+        print("nemo-overlap: Interrupted. The job is being ended.", file=sys.stderr, flush=True)
+        experiment.cancel(experiment.jobs[0].id)
+
+    usual = signal.signal(signal.SIGINT, cancel)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)

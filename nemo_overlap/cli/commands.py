@@ -50,7 +50,7 @@ def list_recipes(arguments: Namespace) -> int:
         ]
         _print_json({"format": 1, "recipes": entries, "gpus": list(GPUS)})
     else:
-        from nemo_overlap.cli.render import print_recipes
+        from nemo_overlap.cli.listings import print_recipes
 
         print_recipes(RECIPES.values())
     return 0
@@ -106,7 +106,8 @@ def search_layouts(arguments: Namespace) -> int:
         entries = [plan.to_dict() | {"launch": line} for plan, line in zip(plans, launch, strict=True)]
         _print_json({"format": 1, "candidates": entries, "findings": list(map(asdict, findings))})
     else:
-        from nemo_overlap.cli.render import print_candidates, print_findings
+        from nemo_overlap.cli.listings import print_candidates
+        from nemo_overlap.cli.render import print_findings
 
         print_candidates(plans, launch)
         print_findings(findings)
@@ -144,7 +145,7 @@ def preflight(arguments: Namespace) -> int:
     if arguments.json:
         _print_json(result.to_dict())
     else:
-        from nemo_overlap.cli.render import print_preflight
+        from nemo_overlap.cli.preflight_tables import print_preflight
 
         print_preflight(result)
     return {"passed": 0, "failed": 1, "undecided": 3}[result.verdict]
@@ -161,7 +162,8 @@ def probe_node(arguments: Namespace) -> int:
     if arguments.json:
         _print_json(node.to_dict() | {"findings": list(map(asdict, findings))})
     else:
-        from nemo_overlap.cli.render import print_findings, print_probe
+        from nemo_overlap.cli.listings import print_probe
+        from nemo_overlap.cli.render import print_findings
 
         print_probe(node)
         print_findings(findings)

@@ -1,5 +1,6 @@
 """A plan on one screen: the verdict, the figures, the findings, and the few settings that matter."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,9 @@ def print_summary(plan: Plan) -> None:
         out.print()
         print_findings(findings)
     out.print()
-    print_table(table_of(("", ""), _reasons(plan)))
+    for setting, reason in _reasons(plan):
+        wrapped = textwrap.fill(f"{setting}: {reason}", out.width, subsequent_indent="    ", break_long_words=False)
+        out.print(Text.assemble((setting, "cyan"), wrapped.removeprefix(setting)), soft_wrap=True)
     out.print("\nAdd --all for every setting and variable, and the parts of each estimate.")
 
 
@@ -59,14 +62,18 @@ def _speed(estimate: Estimate) -> str:
     doubt = ""
     if accuracy := estimate.accuracy:
         doubt = f", give or take {accuracy.p90_error:.0%}"
-        doubt += f", or more: {'; '.join(accuracy.unmeasured)}" if accuracy.unmeasured else ""
+        doubt += (
+            f"; more, as it is unlike the published runs: {'; '.join(accuracy.unmeasured)}"
+            if accuracy.unmeasured
+            else ""
+        )
     return f"estimated at {estimate.step}{doubt}"
 
 
 def _memory(estimate: Estimate) -> str:
     if not (memory := estimate.memory):
         return "no estimate; `nemo-overlap preflight` traces it"
-    margin = f"; the margin asks for {estimate.spare_memory_gib:g} GiB more" if estimate.spare_memory_gib else ""
+    margin = f"; the plan also keeps {estimate.spare_memory_gib:g} GiB free" if estimate.spare_memory_gib else ""
     return f"estimated at {memory}{margin}"
 
 
@@ -78,7 +85,7 @@ def _reasons(plan: Plan) -> Iterator[tuple[str, str]]:
     for why, alike in plan.by_reason(of_layout).items():
         if why.origin != "user":
             named = " ".join(f"{name}={brief(value)}" for name, value in alike.items())
-            yield "the layout" if len(alike) > 2 else named, why.reason
+            yield "layout" if len(alike) > 2 else named, why.reason
     matters: tuple[tuple[Setting[Any], bool], ...] = (
         (OverlapSettings.tp_comm_overlap, layout.tp > 1),
         (OverlapSettings.overlap_p2p_comm, layout.pp > 1),

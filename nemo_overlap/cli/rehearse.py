@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -22,10 +23,11 @@ from nemo_overlap.versions import has_only_bridge
 _DEFAULT_LOG = "rehearsal.log"
 _NEMO = "from nemo_run.__main__ import app; app()"  # the `nemo` command, which need not be on the PATH
 _LINES_AFTER_A_FAILURE = 15
+_SHOWN_OF_A_LINE = 240
 _RANK_PREFIX = re.compile(r"^\S+/\d+ ")  # NeMo-Run's
 _OUR_LINE = re.compile(
-    r"^(step \d+/\d+ |Rehearsal (finished|stopped)|Needs a GPU).*"
-    r"|(?<=nemo-overlap: )(warning \[|note \[|error \[|The run has|throughput).*"
+    r"^(step \d+/\d+ |error \[|Rehearsal (finished|stopped)|Needs a GPU).*"
+    r"|(?<=nemo-overlap: )(warning \[|note \[|error \[|The run has|Interrupted|throughput).*"
 )
 
 
@@ -50,7 +52,9 @@ def rehearse(arguments: argparse.Namespace) -> int:
     with _opened(Path(arguments.log)) as log:
         print(f"Rehearsing {plan.title}\nThe libraries are loading. Their output goes to {log.name}.", flush=True)
         if status := _run(command, env, log):
-            print(f"The rehearsal failed with status {status}. Its whole output is in {log.name}.", file=sys.stderr)
+            print(
+                f"The rehearsal did not finish (status {status}). Its whole output is in {log.name}.", file=sys.stderr
+            )
     return int(bool(status))
 
 
@@ -68,26 +72,33 @@ def _run(command: list[str], env: dict[str, str], log: TextIO) -> int:
         for line in lines:
             log.write(line)
             if text := _RANK_PREFIX.sub("", line).rstrip():
-                last.append(text)
+                last.append(text[:_SHOWN_OF_A_LINE])
                 yield text
 
     env = os.environ | env | {"PYTHONUNBUFFERED": "1", "NO_COLOR": "1", "COLUMNS": "1000"}  # or rich wraps our lines
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, errors="replace") as job:
         assert job.stdout
-        for line in _ours(logged(job.stdout)):
-            print(line, flush=True)
-    if job.returncode:
+        # Ctrl-C reaches the job too, and its last words are worth the wait.
+        usual, is_explained = signal.signal(signal.SIGINT, signal.SIG_IGN), False
+        try:
+            for line in _ours(logged(job.stdout)):
+                print(line, flush=True)
+                is_explained = is_explained or line.startswith(("error [", "Interrupted"))
+        finally:
+            signal.signal(signal.SIGINT, usual)
+    if job.returncode and not is_explained:
         print(*last, sep="\n", file=sys.stderr)
     return job.returncode
 
 
 def _ours(lines: Iterable[str]) -> Iterator[str]:
     """Yields each once, since the submission and several ranks may give the same warning."""
-    seen, own = set(), None
+    seen: set[str] = set()
+    own: str | None = None
     for line in lines:
         goes_on = own and line.startswith("  ")
         found = _OUR_LINE.search(line)
-        own = line if goes_on else found and found[0]
+        own = line if goes_on else found[0] if found else None
         if own and own not in seen:
             seen.add(own)
             yield own

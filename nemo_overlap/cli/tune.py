@@ -84,6 +84,6 @@ def _print_json(document: dict[str, Any]) -> None:
 
 
 def _print_preview(preview: "Preview") -> None:
-    from nemo_overlap.cli.render import print_tuning_preview
+    from nemo_overlap.cli.listings import print_tuning_preview
 
     print_tuning_preview(preview)

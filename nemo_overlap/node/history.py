@@ -42,7 +42,9 @@ def read(path: Path) -> list[Entry]:
                 raise ValueError(f"it begins with {header!r:.40}, and this release reads {json.dumps(_HEADER)}")
             entries = []
             for line in file:
-                with contextlib.suppress(ValueError, TypeError, RecursionError):  # a kill may cut a line short
+                with contextlib.suppress(
+                    ValueError, TypeError, OverflowError, RecursionError
+                ):  # a kill may cut a line short
                     entries.append(from_stored(json.loads(line), Entry))
             return entries
     except FileNotFoundError:

@@ -184,8 +184,8 @@ def _decide_layout(job: Job, hardware: Hardware, decisions: Decisions, advise: b
 def _no_layout(job: Job, hardware: Hardware, request: Request, advise: bool) -> Finding:
     gpu, pins = hardware.gpu, request.layout.without_none()
     message = (
-        f"No layout{f' with {pins}' if pins else ''} is valid for {job.gpus} GPUs and a global batch of "
-        f"{job.global_batch_size}, and fits in the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
+        f"No layout{f' with {pins}' if pins else ''} for {job.gpus} GPUs and a global batch of "
+        f"{job.global_batch_size} is both valid and small enough for the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
     )
     if advise:
         message += f" {way_to_a_layout(job, hardware, request) or NOTHING_HELPS}"

@@ -3,13 +3,15 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from nemo_overlap.report import kernels, kinds
-from nemo_overlap.report.intervals import Interval, union
+from nemo_overlap.report.intervals import Interval, union, without
 from nemo_overlap.report.trace import Event, Trace, refusal
 
+_LONG_GAP = 0.25  # of a step; in a shorter one, the GPU is only catching up with the host
 _CPU_OPERATOR = ("cpu_op", "Operator")  # the second of each pair is from before PyTorch 1.12
 _KERNEL = ("kernel", "Kernel")
 _COPY = ("gpu_memcpy", "Memcpy")
@@ -31,6 +33,20 @@ class Activity:
     transfers: list[Transfer]
     steps: list[tuple[float, float, str]]
     other_gpus: int = 0  # seen in the trace, and left out
+
+    def pauses(self) -> list[Interval]:
+        """Returns the long gaps between marked steps, in which a job saves or validates."""
+        shortest = min((end - start for start, end, _ in self.steps), default=0)
+        gaps = ((earlier[1], later[0]) for earlier, later in pairwise(self.steps))
+        return [(start, end) for start, end in gaps if end - start > _LONG_GAP * shortest]
+
+    def without(self, pauses: list[Interval]) -> "Activity":
+        if not pauses:
+            return self
+        left = (
+            each._replace(start=start, end=end) for each in self.transfers for start, end in without([each[:2]], pauses)
+        )
+        return replace(self, compute=without(self.compute, pauses), transfers=list(left))
 
 
 @dataclass

@@ -24,7 +24,7 @@ _IDLE_SHARE = 0.2
 _STRAGGLER = 1.1  # times the other ranks' median
 
 _ABOUT = {
-    "dp": "Only one micro-batch a step can hide this traffic.",
+    "dp": "Gathers overlap only a step's first forward pass, and reductions only its last backward pass.",
     "tp": "Before Blackwell, it hides only with CUDA_DEVICE_MAX_CONNECTIONS=1.",
     "pp": "This includes the bubble, when a stage waits to receive.",
     "cp": "Each rank has too little attention to hide its exchange.",

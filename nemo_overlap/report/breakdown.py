@@ -53,9 +53,10 @@ class Breakdown(Traffic):
 
 
 def break_down(activity: Activity, trace: Trace, run: str | None) -> Breakdown:
+    pauses = activity.pauses()
+    activity = activity.without(pauses)
     whole = _traffic(activity.transfers, activity.compute)
-    start, end = span_of(activity)
-    span_s, compute_s = (end - start) / 1e6, length(activity.compute) / 1e6
+    span_s, compute_s = length(without([span_of(activity)], pauses)) / 1e6, length(activity.compute) / 1e6
     by_name = _grouped(activity, lambda transfer: transfer.name[:_NAME_LENGTH])
     return Breakdown(
         **vars(whole),

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from nemo_overlap.node.checkpoint_format import is_reshardable
 from nemo_overlap.node.checkpoints import whole_checkpoints
 from nemo_overlap.node.run_record import read_resume_state
@@ -29,7 +31,7 @@ from nemo_overlap.plan.search.ranking import usable_layouts
 from nemo_overlap.recipes import RECIPES
 from nemo_overlap.recipes._hf_config import parse_hf_config
 from nemo_overlap.recipes.huggingface import recipe_from_config
-from nemo_overlap.report.runs import Run
+from nemo_overlap.report.runs import Conditions, Run
 
 
 class Option(NamedTuple):
@@ -92,10 +94,12 @@ class Changes:
 
     @cached_property
     def _recipe(self) -> Recipe | None:
-        if not (self._run and self._run.hf_config):
-            return RECIPES.get(self.plan.recipe) if self.plan else None
+        if not (self._run and (record := self._run.record)):
+            return None
+        if not record.hf_config:
+            return RECIPES.get(record.plan.recipe)
         try:
-            return recipe_from_config(parse_hf_config(self._run.hf_config, self._run.folder))
+            return recipe_from_config(parse_hf_config(record.hf_config, self._run.folder))
         except JobError:
             return None
 
@@ -107,19 +111,24 @@ class Changes:
     @cached_property
     def _recorded(self) -> Pins:
         """Has the run's layout and size, and those of its overlap settings that no rule chose."""
-        had = self.plan
-        assert had
-        given = {name: value for name, value in had.settings.items() if had.origins.get(name) in ("user", "measured")}
+        assert self._run and self._run.record
+        had = self._run.record.plan
+        chosen = had.settings | had.context
+        given = {name: value for name, value in chosen.items() if had.origins.get(name) in ("user", "measured")}
         keys = {name: value for name, value in (had.layout | given).items() if name in KEYS}
         keys |= {"gpu": had.gpu, "num_nodes": had.num_nodes, "num_gpus_per_node": had.num_gpus_per_node}
-        if self._checkpoint:
-            keys |= {"dir": str(self._checkpoint), "save_every": 1}  # a run that saves keeps memory to spare
-        return user_pins(keys)
+        return user_pins(
+            keys | {"dir": self._run.folder, "token_dropping": self._run.record.mathematics.token_dropping}
+        )
 
     def _described(self, keys: Pins) -> tuple[Job, Request]:
-        assert self.plan and self._recipe
-        job, request = describe(self._recipe, keys)
-        return replace(job, framework=self.plan.framework), request
+        assert self._run and self._run.record and self._recipe
+        record, (job, request) = self._run.record, describe(self._recipe, keys)
+        has_data = record.mathematics.data_path is not None
+        conditions = record.conditions or Conditions(
+            saves=has_data or bool(self._checkpoint), synthetic_data=not has_data
+        )
+        return replace(job, framework=record.plan.framework, **msgspec.structs.asdict(conditions)), request
 
     def _plan_with(self, change: Pins) -> Plan | None:
         try:
@@ -128,7 +137,7 @@ class Changes:
         except JobError:
             return None
         asked, taken = request.pins.only(KEYS[name] for name in change.by_name), plan.pins()
-        is_tight = bool(change) and any(finding.code == "memory-tight" for finding in plan.findings)
+        is_tight = bool(change) and any(finding.code in ("memory-tight", "spare-memory") for finding in plan.findings)
         return plan if plan.ok and not is_tight and asked.by_name.items() <= taken.by_name.items() else None
 
     def _keys_for(self, plan: Plan, change: Pins) -> Pins:

@@ -40,7 +40,7 @@ def read_nsight_export(path: Path, chunks: Iterable[bytes]) -> list[Trace]:
             with contextlib.closing(sqlite3.connect(copy.name)) as database:
                 database.text_factory = lambda raw: raw.decode(errors="replace")
                 return _Export(path, database).traces()
-    except sqlite3.Error as problem:
+    except (sqlite3.Error, TypeError) as problem:  # SQLite lets any column hold text
         raise refusal("trace-damaged", path, f"cannot be read ({problem}). Export or copy it again.") from None
     except OSError as problem:
         cause = f"cannot be unpacked into {tempfile.gettempdir()}: {problem.strerror}. Set TMPDIR to another folder."

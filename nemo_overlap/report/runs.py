@@ -41,6 +41,7 @@ class Planned(msgspec.Struct):
     recipe: str = ""
     num_nodes: int | None = None
     num_gpus_per_node: int | None = None
+    context: dict[str, Any] = {}
     reasons: dict[str, str] = {}
     origins: dict[str, str] = {}
     framework: Literal["nemo", "bridge"] = "nemo"
@@ -62,9 +63,27 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class _Record(msgspec.Struct):
+class Conditions(msgspec.Struct):
+    """Fields of the run's `Job` that its plan does not show."""
+
+    link_gbps: float | None = None
+    spare_memory_gib: float | None = None
+    deterministic: bool = False
+    saves: bool = False
+    restores: bool = False
+    synthetic_data: bool = True
+
+
+class _Mathematics(msgspec.Struct):
+    data_path: str | None = None
+    token_dropping: bool | None = None
+
+
+class Record(msgspec.Struct):
     plan: Planned
     hf_config: dict[str, Any] | None = None
+    conditions: Conditions | None = None  # earlier releases wrote none
+    mathematics: _Mathematics = msgspec.field(default_factory=_Mathematics)
 
 
 class Row(NamedTuple):
@@ -87,10 +106,13 @@ class Start(NamedTuple):
 @dataclass(frozen=True)
 class Run:
     folder: str
-    plan: Planned | None
+    record: Record | None
     outcome: Outcome | None
-    hf_config: dict[str, Any] | None = None
     starts: list[Start] = field(default_factory=list)  # the oldest first
+
+    @property
+    def plan(self) -> Planned | None:
+        return self.record.plan if self.record else None
 
     @cached_property
     def parallelisms(self) -> set[str]:
@@ -156,23 +178,26 @@ def read_run(folder: Path) -> tuple[Run, list[Finding]]:
         findings.append(error("bad-run-record", f"Cannot read {str(folder / name)!r}: {cause}"))
         return None
 
-    record = read(RECORD_FILE, _Record, newest=2)
-    plan, hf_config = (record.plan, record.hf_config) if record else (None, None)
+    record = read(RECORD_FILE, Record, newest=2)
     outcome, starts = read(OUTCOME_FILE, Outcome, newest=1), []
     try:
-        starts = _starts(folder)
+        starts = _starts(folder, findings)
     except (OSError, ValueError) as problem:
         findings.append(warning("bad-status-file", f"{problem} The report leaves out the run's curves."))
-    return Run(str(folder), plan, outcome, hf_config, starts), findings
+    return Run(str(folder), record, outcome, starts), findings
 
 
-def _starts(folder: Path) -> list[Start]:
+def _starts(folder: Path, findings: list[Finding]) -> list[Start]:
     """Jobs that do not save may share a folder, and each of them is a run of its own."""
     found = list(attempts_of_run(folder, saves=bool(whole_checkpoints(folder))))
     own = [each for each in found if each[1].saves] if found and found[0][1].saves else found[:1]
-    return [_start(attempt) for attempt, _ in reversed(own)]
+    return [_start(attempt, findings) for attempt, _ in reversed(own)]
 
 
-def _start(attempt: Attempt) -> Start:
-    cause = attempt.cause()
-    return Start(attempt.places(), history.read(attempt.history), cause.summary if cause else None)
+def _start(attempt: Attempt, findings: list[Finding]) -> Start:
+    try:
+        cause = attempt.cause()
+        return Start(attempt.places(), history.read(attempt.history), cause.summary if cause else None)
+    except ValueError as problem:
+        findings.append(warning("bad-status-file", f"{problem} The curves leave out that start of the run."))
+        return Start(Places(), [], None)

@@ -55,7 +55,9 @@ def test_keys_may_follow_the_factory(nemo):
         (["llama3_70b_perf", "tpp=8"], "Did you mean tp?"),
         (["llama3_70b_perf(tp=4)", "tp=8"], "tp is given as 4 and as 8"),
         (["llama3_70b_perf", "name=a,b"], "has a comma"),
-        (["llama3_70b", "tp=8"], "tp=8 is a key of our recipes, and llama3_70b is none"),
+        (["llama3_70b", "tp=8"], "tp=8 is a key of our recipes, and llama3_70b is not one of them"),
+        (["llama3_70b_perf", "model=Qwen/Qwen3-8B"], "use the factory hf_model_perf"),
+        (["llama3_70b_perf", "data=/data/web"], "use data_path"),
         (["llama3_70b_perf", "tp=3", "gpu=h100"], "[heads-by-tp]"),
     ],
 )
@@ -82,7 +84,9 @@ def test_without_a_gpu_or_an_executor_both_ways_on_are_named(nemo, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = nemo("llama3_70b_perf")
     assert done.exit_code == 1
-    assert all(text in done.output for text in ("no GPU", "nemo-overlap rehearse llama3_70b_perf", "run.executor=cluster"))
+    assert all(
+        text in done.output for text in ("no GPU", "nemo-overlap rehearse llama3_70b_perf", "run.executor=cluster")
+    )
 
 
 @pytest.mark.ranks
@@ -105,10 +109,10 @@ def test_a_dry_run_shows_one_job(nemo, monkeypatch):
     monkeypatch.setattr(run, "dryrun_fn", lambda task, executor: shown.append(task))
     keys = ("gpu=h100", "seq_length=32k")
     assert nemo("llama3_70b_perf", *keys, "--dryrun").exit_code == 0
-    done = nemo("llama3_70b_perf", *keys, "--dryrun", "run.executor=research", "run.executor.nodes=24")
-    assert [task.trainer.num_nodes for task in shown] == [8, 24]
+    done = nemo("llama3_70b_perf", *keys, "--dryrun", "run.executor=research", "run.executor.nodes=32")
+    assert [task.trainer.num_nodes for task in shown] == [8, 32]
     assert [task.model.config.recompute_granularity for task in shown] == ["full", None]
-    assert all(text in done.output for text in ("on 24 x 8 h100", "recompute=none", "Estimated: "))
+    assert all(text in done.output for text in ("on 32 x 8 h100", "recompute=none", "Estimated: "))
 
 
 def test_an_image_that_cannot_train_is_refused_and_the_way_through_works(nemo):

@@ -7,7 +7,7 @@ import pytest
 
 from nemo_overlap import JobError, preflight
 from nemo_overlap.cli.main import main
-from nemo_overlap.cli.render import print_preflight
+from nemo_overlap.cli.preflight_tables import print_preflight
 from nemo_overlap.recipes import llama3_8b_perf
 from tests.support.commands import BIN, command
 

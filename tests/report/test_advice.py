@@ -18,6 +18,7 @@ from tests.support.records import write_plan
 
 pytestmark = pytest.mark.quick
 
+REAL_DATA = dict(data_path="/data/web", tokenizer="/models/llama3", dir="/runs")
 GROUPS = {"pp": "PIPELINE_MODEL_PARALLEL_GROUP", "tp": "TENSOR_MODEL_PARALLEL_GROUP", "dp": "DATA_PARALLEL_GROUP"}
 GROUPS |= {"cp": "CONTEXT_PARALLEL_GROUP", "ep": "EXPERT_MODEL_PARALLEL_GROUP"}
 
@@ -42,6 +43,9 @@ def keys_and_gain(advice):
         ("tp", "llama3_70b", dict(tp=8, pp=4, cp=2, vp=5), "tp"),
         ("tp", "llama3_70b", dict(tp_comm_overlap=False), "tp_comm_overlap"),
         ("dp", "llama3_70b", dict(overlap_grad_reduce=False), "overlap_grad_reduce"),
+        ("tp", "llama3_70b", dict(tp_comm_overlap=False, **REAL_DATA), "tp_comm_overlap"),
+        ("tp", "llama3_70b", dict(tp=8, link_gbps=50), "tp"),
+        ("tp", "llama3_70b", dict(tp=8, spare_memory_gib=15, **REAL_DATA), "tp"),
         ("cp", "llama3_8b", dict(cp=8), "cp"),
         ("ep", "mixtral_8x7b", dict(tp=2, pp=1, ep=8), "ep_overlap"),
     ],
@@ -52,6 +56,7 @@ def test_following_the_advice_gives_the_gain_that_it_names(traces, report, kind,
     after = plan_of(recipe, **given | keys)
     assert moved in keys
     assert after.ok and gain > 0
+    assert not {"spare-memory", "memory-tight"} & {each.code for each in after.findings}
     assert before.estimate["step_s"] / after.estimate["step_s"] - 1 == pytest.approx(gain, abs=0.001)
 
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_overlap.cli.main import main
+from nemo_overlap.node.history import Entry, append
 from nemo_overlap.report.intervals import length, union, without
 from tests.status.folders import attempt_in
 from tests.support.commands import ROOT
@@ -231,3 +232,22 @@ def test_of_many_ranks_the_terminal_has_the_stages_and_the_few_that_matter(trace
 
     few = ranks_listed()
     assert (len(few), 33 in few, ranks_listed("--all")) == (16, True, list(range(40)))
+
+
+def test_a_save_between_steps_is_no_part_of_them(traces, report):
+    events = [traces.nccl(12, 40, "default_pg")]
+    for step, start in enumerate((0, 60, 70)):
+        events += [
+            traces.event(f"ProfilerStep#{step}", start, start + 10, "user_annotation"),
+            traces.event("gemm", start, start + 10),
+        ]
+    found = report(traces.write("a.json", [*events, traces.nccl(0, 5)]))
+    assert (in_ms(found["ranks"][0], "span", "idle", "exposed"), found["said"]) == ([30, 0, 0], {})
+
+
+def test_a_damaged_history_costs_only_its_own_start(tmp_path, report):
+    write_plan(tmp_path, plan_of())
+    attempt_in(tmp_path).history.write_bytes(bytes(100))
+    append(attempt_in(tmp_path).history, [Entry(7, loss=2.5)])
+    assert "0001/history.jsonl" in report(tmp_path, "--html", tmp_path / "page.html")["said"]["bad-status-file"]
+    assert "<figcaption>Loss" in (tmp_path / "page.html").read_text()

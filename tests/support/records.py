@@ -2,6 +2,7 @@
 
 import json
 
+from nemo_overlap.mcore.record import record_of
 from nemo_overlap.node.run_record import history_entry, write_record
 from nemo_overlap.plan.keys import KEYS, MATHEMATICS, user_pins
 from nemo_overlap.plan.resume import Progress
@@ -20,4 +21,4 @@ def leave_run(folder, plan, step=10, **keys):
 def write_plan(folder, plan, **more):
     """Leaves as much of a run's record as a report reads."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "overlap_run.json").write_text(json.dumps({"format": 2, "plan": plan.to_dict(), **more}))
+    (folder / "overlap_run.json").write_text(json.dumps({"format": 2, **record_of(plan, None), **more}))

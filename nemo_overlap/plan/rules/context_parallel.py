@@ -147,7 +147,7 @@ def _reason(
     asked: ContextParallelRequest, job: Job, gpu: Gpu, layout: Layout, context: ContextParallelPlan, options: Options
 ) -> str:
     if len(options) == 1 and asked.cp_algorithm == "auto" and context.algorithm == "ring" and not asked.ulysses:
-        return "auto takes an all-to-all only in pre-training, on NVLink, and where the KV heads and the memory allow."
+        return "A ring is used, because an all-to-all needs pre-training, NVLink, enough KV heads and enough memory."
     if len(options) == 1:
         return f"It is the only value that works for {str(asked) or 'this model'} at TP {layout.tp} and CP {layout.cp}."
     chosen_s = layer_s(job, gpu, layout, context)

@@ -28,7 +28,7 @@ from nemo_overlap.plan.search.levers import LEVERS, balanced_for_the_cpu, with_l
 from nemo_overlap.plan.search.ranking import fit_to_memory, has_layout, search, step_s
 from nemo_overlap.plan.search.thrift import leanest_of_the_fastest, without_poor_trades
 
-FOR_THE_REHEARSAL = Why("The rehearsal's small model has it.", "default")
+FOR_THE_REHEARSAL = Why("It is the default for a rehearsal.", "default")
 _PARALLELISM: tuple[Setting[Any], ...] = (
     Layout.tp,
     Layout.pp,
