@@ -129,7 +129,7 @@ def with_overlap(config: Any, layout: str | None = None, **keys: Any) -> list[An
 def _read(configs: BridgeConfigs, keys: Pins) -> tuple[Job, Request]:
     """Reads the config as it will be with the keys."""
     own, asked = fields.read_layout(configs), keys.only(settings_of(Layout))
-    if asked[Layout.ep] > 1 and configs.read(*Layout.etp.targets) is None:  # as Bridge would
+    if asked[Layout.ep] > 1 and fields.leaves_experts_whole(configs):
         own = own.pin(Layout.etp, 1, AS_IN_THE_RECIPE)
     size = _size(own | asked, launched_size() | keys)
     job = keys.laid_over(fields.read_job(configs, *size)).configured_with(_companions(asked))

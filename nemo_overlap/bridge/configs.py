@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 import torch
+from megatron.bridge.models import transformer_config
 from megatron.bridge.models.gpt.gpt_builder import GPTModelConfig
 from megatron.bridge.models.gpt_provider import GPTModelProvider, default_layer_spec, local_layer_spec
 from megatron.bridge.training.config import ConfigContainer, DistributedInitConfig, GPTDatasetConfig
@@ -131,10 +132,16 @@ def builds_layers_alike(model: Any) -> bool:
     return get(model, "transformer_layer_spec") in (default_layer_spec, local_layer_spec)
 
 
+def leaves_experts_whole(configs: BridgeConfigs) -> bool:
+    """With EP above 1, an unset ETP is 1 from Bridge 0.6 on. Before that it is TP, as in Megatron."""
+    has_the_rule = hasattr(transformer_config, "_set_moe_expert_tensor_parallel_default")
+    return has_the_rule and configs.read(*Layout.etp.targets) is None
+
+
 def read_layout(configs: BridgeConfigs) -> Pins:
     layout = checked(shared.read_layout(configs))
     model = configs.config
-    if layout[Layout.ep] > 1 and configs.read(*Layout.etp.targets) is None:  # Bridge's default, where Megatron's is TP
+    if layout[Layout.ep] > 1 and leaves_experts_whole(configs):
         layout = layout.pin(Layout.etp, 1, AS_IN_THE_RECIPE)
     # Graphs of some modules, or of the whole step, are not ours to plan, and stay as they are.
     scoped = get(model, "cuda_graph_modules") or get(model, "cuda_graph_scope") not in (None, [], "full")

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron.bridge.data import loaders
 from megatron.bridge.training.callbacks import Callback
-from megatron.core.optimizer import distrib_optimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from nemo_overlap.plan.findings import Finding, warning
 from nemo_overlap.plan.records.job import Job
@@ -14,8 +14,6 @@ from nemo_overlap.plan.records.schedule import Schedule
 from nemo_overlap.plan.records.setting import Setting
 from nemo_overlap.plan.resume import ResumeState
 
-_RATES = ("max_lr", "min_lr")  # of a parameter group
-
 
 def prepare_to_resume(plan: Plan, resumed: ResumeState) -> list[Any]:
     """Lets the run go on with other rates or another batch. Returns the callbacks that this takes."""
@@ -23,9 +21,7 @@ def prepare_to_resume(plan: Plan, resumed: ResumeState) -> list[Any]:
         _add_samples(plan.job.extra_samples)
     if not _changes(plan, resumed, Schedule.lr, Schedule.min_lr, Job.global_batch_size):
         return []
-    # Megatron finds a group's saved state by these, among others, and so would find none for a new rate.
-    kept = tuple(key for key in distrib_optimizer.param_group_identifier_keys if key not in _RATES)
-    distrib_optimizer.param_group_identifier_keys = kept
+    _load_with_rates(plan.schedule)
     return [_FollowNewSchedule()]
 
 
@@ -54,8 +50,20 @@ def _add_samples(extra: int) -> None:
     loaders.get_train_valid_test_num_samples = with_extra
 
 
+def _load_with_rates(schedule: Schedule) -> None:
+    """Megatron finds a parameter group's saved state by its rates, and so would find none for a new one."""
+    load = DistributedOptimizer.load_state_dict
+
+    def load_state_dict(optimizer: Any, state: dict[str, Any]) -> Any:
+        for group in state.get("optimizer", {}).get("param_groups", ()):  # FSDP's state has another form
+            group.update(max_lr=schedule.lr, min_lr=schedule.min_lr)
+        return load(optimizer, state)
+
+    DistributedOptimizer.load_state_dict = load_state_dict
+
+
 class _FollowNewSchedule(Callback):
-    """The checkpoint has brought back the old rates, and a position in the schedule that counts the old batch."""
+    """The checkpoint may have brought back the old rates, and has a position in the schedule that counts the old batch."""
 
     def on_train_start(self, context: Any) -> None:
         config = context.state.cfg

@@ -21,14 +21,16 @@ def test_the_deferral_defect_is_found_when_only_ddp_asks_for_the_distributed_opt
     assert "deferral-not-exact" in errors(check(config, **NODE))
 
 
-@pytest.mark.parametrize(
-    ("fields", "keys", "etp"),
-    [(dict(expert_model_parallel_size=8), {}, 1), ({}, dict(ep=8), 1), ({}, dict(ep=4, etp=2), 2)],
-)
-def test_experts_are_split_as_bridge_splits_them(finalise, fields, keys, etp):
-    [callback] = with_overlap(config := own_config(**TP, **EXPERTS, **fields), **NODE, **keys)
-    assert callback.plan.layout.etp == etp
-    assert_bridge_holds(callback.plan, finalise(config, callback.plan))
+@pytest.mark.parametrize(("fields", "keys"), [(dict(expert_model_parallel_size=4), {}), ({}, dict(ep=4))])
+def test_an_unset_etp_is_what_bridge_would_make_it(finalise, fields, keys):
+    [callback] = with_overlap(own_config(**TP, **EXPERTS, **fields), **NODE, **keys)
+    stock = finalise(own_config(**TP, **EXPERTS, expert_model_parallel_size=4), callback.plan)
+    assert callback.plan.layout.etp == stock.model.expert_tensor_parallel_size
+
+
+def test_a_key_for_etp_holds_even_if_it_equals_tp(finalise):
+    [callback] = with_overlap(config := own_config(**TP, **EXPERTS), **NODE, ep=4, etp=2)
+    assert finalise(config, callback.plan).model.expert_tensor_parallel_size == 2
 
 
 @pytest.mark.parametrize("provider", [True, False])
