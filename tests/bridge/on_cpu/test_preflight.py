@@ -32,8 +32,9 @@ def test_with_cuda_graphs_it_says_that_it_cannot_tell(tmp_path):
     assert "cannot tell" in done.stdout
 
 
-def test_a_run_with_real_data_also_validates_and_saves(tmp_path):
-    keys = ["data_path=/data/text", "tokenizer=gpt2", "dir=/runs"]
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_run_with_real_data_also_validates_and_saves(tmp_path, fsdp):
+    keys = ["data_path=/data/text", "tokenizer=gpt2", "dir=/runs", f"fsdp={fsdp}"]
     done = command("nemo-overlap", "preflight", "llama3_8b_perf", *keys, "--gpu", "h100", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert all(rank["validated"] and rank["saved"] for rank in json.loads(done.stdout)["ranks"])
