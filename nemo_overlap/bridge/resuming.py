@@ -63,7 +63,7 @@ def _load_with_rates(schedule: Schedule) -> None:
 
 
 class _FollowNewSchedule(Callback):
-    """The checkpoint may have brought back the old rates, and has a position in the schedule that counts the old batch."""
+    """The checkpoint may bring back the old rates, and its place in the schedule counts the old batch."""
 
     def on_train_start(self, context: Any) -> None:
         config = context.state.cfg
