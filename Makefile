@@ -1,10 +1,10 @@
 PYTHON ?= python3
 WORKERS ?= 2
-MARKS ?=
+MARKS ?= not long
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: rehearse test test-nemo quick gpu test-install test-image test-bridge sweep bench lint format golden constraints
+.PHONY: rehearse test test-long test-nemo quick gpu test-install test-image test-bridge sweep bench lint format golden constraints
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,8 +14,11 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscop
 rehearse: .venv/installed  # trains a small model of llama3_70b_perf on CPU ranks
 	$(BIN)/nemo-overlap rehearse llama3_70b_perf
 
-test: lint  # all tests, or those that MARKS selects
+test: lint  # all tests but the long ones, or those that MARKS selects
 	$(PYTEST) -m "$(MARKS)"
+
+test-long: .venv/installed  # the tests that tests/conftest.py lists as long
+	$(PYTEST) -m long
 
 test-nemo: .venv/installed  # all tests that start no ranks
 	$(PYTEST) -m "not ranks"

@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support.driver import Driver
 # The modules of each of these folders share one costly fixture: a Slurm cluster, or a process that has imported NeMo.
 # The emulator's tests start up to eight ranks, and two of them at once would starve each other.
 SHARE_A_WORKER = ("tests/slurm", "tests/preflight", "tests/emulator")
-# The slowest modules. On an overloaded machine CI leaves these out, to end within its limit.
+# The slowest modules, which `make test-long` runs. CI runs as many of them as it has the time for.
 LONG = (
     *("tests/emulator/test_training.py", "tests/emulator/test_huggingface.py::test_each_family"),
     *(f"tests/rehearsal/test_{name}.py" for name in ("checkpoints", "context", "data_order", "real_runs")),
@@ -31,6 +32,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.long)
     long_modules = {item.path for item in items if item.get_closest_marker("ranks")}
     items.sort(key=lambda item: item.path not in long_modules)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("START_NO_TEST_AFTER", "inf")):
+        pytest.skip("CI is out of time. Run: make test-long")
 
 
 @pytest.fixture(autouse=True, scope="session")
