@@ -60,6 +60,14 @@ def test_following_the_advice_gives_the_gain_that_it_names(traces, report, kind,
     assert before.estimate["step_s"] / after.estimate["step_s"] - 1 == pytest.approx(gain, abs=0.001)
 
 
+def test_the_advice_knows_that_a_run_drops_tokens(traces, report):
+    given = dict(token_dropping=True, ep=8, **REAL_DATA)
+    before = plan_of("mixtral_8x7b", "b200", **given)
+    keys, gain = keys_and_gain(advice_for(traces, report, "ep", before))
+    after = plan_of("mixtral_8x7b", "b200", **given | keys)
+    assert before.estimate["step_s"] / after.estimate["step_s"] - 1 == pytest.approx(gain, abs=0.001)
+
+
 def test_a_layout_that_would_not_fit_is_not_advised(traces, report):
     assert not plan_of(tp=2, pp=4, cp=2, vp=5, recompute="none").ok
     assert "tp=2" not in advice_for(traces, report, "tp", plan_of(tp=4, pp=4, cp=2, vp=5))

@@ -21,4 +21,7 @@ def leave_run(folder, plan, step=10, **keys):
 def write_plan(folder, plan, **more):
     """Leaves as much of a run's record as a report reads."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "overlap_run.json").write_text(json.dumps({"format": 2, **record_of(plan, None), **more}))
+    mathematics = {"token_dropping": plan.job.config.moe_pad_expert_input_to_capacity}
+    (folder / "overlap_run.json").write_text(
+        json.dumps({"format": 2, **record_of(plan, None), "mathematics": mathematics, **more})
+    )
