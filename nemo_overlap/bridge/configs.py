@@ -114,11 +114,11 @@ def read_job(configs: BridgeConfigs, num_nodes: int, gpus_per_node: int) -> Job:
 def _vocabulary(config: Any) -> int:
     """Bridge pads the tokenizer's vocabulary so that TP can split it, but not one that the model names."""
     named, of_tokenizer = get(config.model, "vocab_size"), get(config.tokenizer, "vocab_size")
-    size: int | None = (of_tokenizer or named) if get(config.tokenizer, "use_tokenizer_vocab_size") else named
-    size = size or of_tokenizer
+    takes_the_tokenizers = not named or get(config.tokenizer, "use_tokenizer_vocab_size")
+    size: int | None = (of_tokenizer or named) if takes_the_tokenizers else named
     if not size:
         raise JobError(error("bad-value", "The plan needs the vocabulary's size. Set model.vocab_size."))
-    if named and not (get(config.tokenizer, "use_tokenizer_vocab_size") or get(config.model, "should_pad_vocab")):
+    if not (takes_the_tokenizers or get(config.model, "should_pad_vocab")):
         return size
     multiple: int = get(config.model, "make_vocab_size_divisible_by", 128) * config.model.tensor_model_parallel_size
     return math.ceil(size / multiple) * multiple

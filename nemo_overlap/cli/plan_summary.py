@@ -62,11 +62,8 @@ def _speed(estimate: Estimate) -> str:
     doubt = ""
     if accuracy := estimate.accuracy:
         doubt = f", give or take {accuracy.p90_error:.0%}"
-        doubt += (
-            f"; more, as it is unlike the published runs: {'; '.join(accuracy.unmeasured)}"
-            if accuracy.unmeasured
-            else ""
-        )
+        if accuracy.unmeasured:
+            doubt += f"; more, as it is unlike the published runs: {'; '.join(accuracy.unmeasured)}"
     return f"estimated at {estimate.step}{doubt}"
 
 

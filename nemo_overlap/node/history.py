@@ -42,9 +42,8 @@ def read(path: Path) -> list[Entry]:
                 raise ValueError(f"it begins with {header!r:.40}, and this release reads {json.dumps(_HEADER)}")
             entries = []
             for line in file:
-                with contextlib.suppress(
-                    ValueError, TypeError, OverflowError, RecursionError
-                ):  # a kill may cut a line short
+                # A kill may cut a line short.
+                with contextlib.suppress(ValueError, TypeError, OverflowError, RecursionError):
                     entries.append(from_stored(json.loads(line), Entry))
             return entries
     except FileNotFoundError:

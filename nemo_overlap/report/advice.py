@@ -160,12 +160,11 @@ def _straggler(ranks: list[Breakdown], changes: Changes) -> Iterator[Finding]:
 
     others = [each for each in ranks if each.rank != worst.rank]
     peers = [each for each in others if each.stage == worst.stage]
-    name = f"Rank {worst.label} ({worst.place})" if worst.place else f"Rank {worst.label}"
     node = f"Check that node's clocks and temperature, or put {worst.node or 'it'} in the executor's exclude."
     if excess := excess_over(peers):
         among = "the others" if worst.stage is None else "the others of its stage"
-        yield note("slow-rank", f"{name} computes {excess:.0%} longer than {among}, who wait. {node}")
+        yield note("slow-rank", f"{worst.title} computes {excess:.0%} longer than {among}, who wait. {node}")
     elif excess := excess_over([each for each in others if each.stage != worst.stage]):
         whose = "So does its whole stage." if peers else f"No other rank of its stage was traced. {node} Otherwise:"
-        message = f"{name} computes {excess:.0%} longer than the other stages, which wait. {whose}"
+        message = f"{worst.title} computes {excess:.0%} longer than the other stages, which wait. {whose}"
         yield note("slow-rank", f"{message} {_to_try(_FOR_A_SLOW_STAGE, changes)}")

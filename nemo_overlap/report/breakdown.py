@@ -51,6 +51,10 @@ class Breakdown(Traffic):
     def place(self) -> str:
         return ", ".join(filter(None, [None if self.stage is None else f"stage {self.stage}", self.node]))
 
+    @property
+    def title(self) -> str:
+        return f"Rank {self.label} ({self.place})" if self.place else f"Rank {self.label}"
+
 
 def break_down(activity: Activity, trace: Trace, run: str | None) -> Breakdown:
     pauses = activity.pauses()

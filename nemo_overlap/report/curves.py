@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from nemo_overlap.node.history import Entry
@@ -118,6 +118,6 @@ def _thinned(line: list[_Point], axis: _Axis) -> Iterator[_Point]:
 
 def _restarts(run: Run, axis: _Axis) -> Iterator[Mark]:
     step = axis.first
-    for earlier, start in zip(run.starts, run.starts[1:], strict=False):
+    for earlier, start in pairwise(run.starts):
         step = start.history[0].step - 1 if start.history else earlier.history[-1].step if earlier.history else step
         yield Mark(axis.x(step), f"A restart from step {step:,}. {earlier.failure or ''}".strip())

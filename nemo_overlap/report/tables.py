@@ -1,7 +1,7 @@
 """A report's figures as text, the same for the terminal and the page."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -41,19 +41,15 @@ class Tables:
         count, shown = len(self._report.ranks), len(self._shown)
         which = "Each rank" if shown == count else f"The {shown} slowest or most exposed of {count:,} ranks"
         of_stages = [] if shown == count else [self._stages()]
-        tables = [*of_stages, self._ranks(which, self._shown), self._kinds(), *self._runs()]
+        kinds = self._split("By kind of communication", "kind", lambda rank: rank.by_kind)
+        tables = [*of_stages, self._ranks(which, self._shown), kinds, *self._runs()]
         return [table for table in (*tables, *map(_trials, self._report.tunings)) if table.rows]
 
     def every_rank(self) -> Table:
         return self._ranks("Each rank", self._report.ranks)
 
     def most_exposed(self) -> Table:
-        rows = [
-            (self.names[each], name, *_traffic(each, traffic))
-            for each in self._shown
-            for name, traffic in each.by_name.items()
-        ]
-        return Table("By kernel or call, the most exposed first", ("rank", "name", *_TRAFFIC), rows, (0, 1))
+        return self._split("By kernel or call, the most exposed first", "name", lambda rank: rank.by_name)
 
     def _ranks(self, which: str, ranks: list[Breakdown]) -> Table:
         rows = [
@@ -87,13 +83,13 @@ class Tables:
         headers = ("run", "stage", "ranks", "time", "compute", "idle", *_TRAFFIC[:-1])
         return Table(f"The mean of all ranks, in {self._unit}", headers, rows, (0, 1)).without_empty_columns()
 
-    def _kinds(self) -> Table:
+    def _split(self, title: str, header: str, parts: Callable[[Breakdown], dict[str, Traffic]]) -> Table:
         rows = [
-            (self.names[each], kind, *_traffic(each, traffic))
+            (self.names[each], part, *_traffic(each, traffic))
             for each in self._shown
-            for kind, traffic in each.by_kind.items()
+            for part, traffic in parts(each).items()
         ]
-        return Table("By kind of communication", ("rank", "kind", *_TRAFFIC), rows, (0, 1))
+        return Table(title, ("rank", header, *_TRAFFIC), rows, (0, 1))
 
     def _runs(self) -> Iterable[Table]:
         ranks = self._report.ranks_by_run()
@@ -142,8 +138,7 @@ def headline(report: Report) -> str:
             f"{hidden / total:.0%} of the communication was hidden; the rest took {share:.0%} of the time."
         )
     if worst := report.slowest:
-        place = f" ({worst.place})" if worst.place else ""
-        sentences.append(f"Rank {worst.label}{place} is the slowest: it computes longest.")
+        sentences.append(f"{worst.title} is the slowest: it computes longest.")
     if any(each.device == "cpu" for each in report.ranks):
         sentences.append("A trace without kernels gives times on the CPU, which say nothing of a GPU.")
     return " ".join(sentences)
