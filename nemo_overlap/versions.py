@@ -8,6 +8,8 @@ import ast
 import contextlib
 import functools
 import re
+import shlex
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -133,7 +135,8 @@ def _require(found: Mapping[_Library, Source | None], recipe: str = "") -> None:
             faults[library] = f"{name} in {source.folders[0]} lacks {'; '.join(lacks)}."
     if faults:
         requirements = " ".join(f"'{library.requirement}'" for library in faults)
-        way_out = f"In a container, use NVIDIA's image {IMAGE}. Elsewhere, run: pip install {requirements}"
+        install = f"{shlex.quote(sys.executable)} -m pip install {requirements}"  # shows which Python has run
+        way_out = f"In a container, use NVIDIA's image {IMAGE}. Elsewhere, run: {install}"
         if find_source(_BRIDGE_MODULE):
             way_out = f"For NeMo, use NVIDIA's image {IMAGE}. {bridge_instead(recipe)}"
         raise JobError(error("unsupported-version", " ".join([*faults.values(), way_out])))

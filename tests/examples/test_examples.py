@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import sys
 from functools import partial
@@ -29,6 +30,7 @@ def example(name, *arguments, as_main=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
         patch.delenv("NEMO_EXPM_VERSION", raising=False)
+        patch.setenv("PATH", os.defpath)  # as when the environment was never activated
         return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__" if as_main else name)
 
 

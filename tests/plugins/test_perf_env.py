@@ -14,6 +14,7 @@ from nemo_overlap.node.boot import submitted_task
 from nemo_overlap.node.handoff import JOB_VARIABLE
 from nemo_overlap.plan.rules.variables import CONNECTIONS
 from nemo_overlap.recipes import llama3_8b_perf, llama3_70b_perf
+from tests.support.commands import BIN
 from tests.support.submitting import REAL_DATA, batch_script, set_up, slurm
 
 
@@ -162,6 +163,17 @@ def test_the_local_executor_boots_before_anything_and_keeps_the_users_start_up_h
         experiment.add(run.Script(str(tmp_path / "job.py"), entrypoint=sys.executable), plugins=[PerfEnvPlugin(tp=2)])
         experiment.run()
     assert json.loads((tmp_path / "seen").read_text()) == ["32", False, text]
+
+
+def test_a_local_recipe_runs_in_this_environment_unless_its_executor_names_another(monkeypatch):
+    def path_for(task, **env):
+        set_up(task, executor := run.LocalExecutor(env_vars=env))
+        return executor.env_vars.get("PATH")
+
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    assert path_for(llama3_8b_perf()) == f"{BIN}:/usr/bin:/bin"
+    assert path_for(llama3_8b_perf(), PATH="/other/bin") == "/other/bin"
+    assert path_for(run.Script(inline="true")) is None
 
 
 @pytest.mark.parametrize(

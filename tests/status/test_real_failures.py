@@ -1,6 +1,5 @@
 """Runs that end in each way, on four CPU ranks: two pipeline stages of two replicas."""
 
-import os
 import time
 
 import nemo_run as run
@@ -13,7 +12,7 @@ from nemo_overlap.plan.rules.variables import DUMP_FILE
 from nemo_overlap.recipes import llama3_70b_perf
 from nemo_overlap.status.closing import last_words
 from nemo_overlap.status.reading import read_status
-from tests.support.commands import BIN, ROOT, command
+from tests.support.commands import ROOT, command
 from tests.support.faults import AT_STEP, Fault
 from tests.support.training import adding, train
 from tests.support.waiting import wait_for
@@ -103,7 +102,7 @@ def test_training_goes_on_where_its_status_cannot_be_written(folder, output):
 def test_the_log_of_a_local_job_ends_with_the_rank_that_was_killed(folder, nemorun_home, status):
     recipe = llama3_70b_perf(rehearse=True, dir=folder.parent, max_steps=6)
     recipe.trainer.callbacks.append(run.Config(Fault, "kill", 2))
-    executor = run.LocalExecutor(env_vars={"PYTHONPATH": str(ROOT), "PATH": f"{BIN}:{os.environ['PATH']}"})
+    executor = run.LocalExecutor(env_vars={"PYTHONPATH": str(ROOT)})
     with run.Experiment("test", executor=executor, skip_status_at_exit=True) as experiment:
         experiment.add(recipe, name="test", plugins=[PerfEnvPlugin()])
         experiment.run(sequential=True)
