@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -10,23 +11,41 @@ from typing import Any
 from megatron.bridge.training.callbacks import Callback
 
 from nemo_overlap.node import lock
-from nemo_overlap.node.checkpoints import checkpoints_in
+from nemo_overlap.node.checkpoints import (
+    BRIDGES_LATEST_STATE,
+    BRIDGES_LATEST_STEP,
+    BRIDGES_STATE,
+    Checkpoint,
+    checkpoints_in,
+)
 from nemo_overlap.node.going_back import SET_ASIDE
 from nemo_overlap.plan.findings import Finding, note
-from nemo_overlap.run_files import DEADLINE_VARIABLE
+from nemo_overlap.run_files import DEADLINE_VARIABLE, write_atomically
 
 
 def set_aside_unfinished(folder: Path) -> list[Finding]:
     """Bridge keeps the highest steps, whole or not, so what a killed save has left could displace every whole one."""
-    whole = {checkpoint.path for checkpoint in checkpoints_in(folder)}
-    if not (others := [path for path in folder.glob("iter_*") if path not in whole]):
+    whole = checkpoints_in(folder)
+    if not (others := set(folder.glob("iter_*")) - {checkpoint.path for checkpoint in whole}):
         return []
+    _mark_as_latest(folder, whole[-1] if whole else None)  # first, so that it is done again if we are killed too
     (folder / SET_ASIDE).mkdir(exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix="unfinished_", dir=folder / SET_ASIDE))
     for path in others:
         path.rename(aside / f"was_{path.name}")  # Bridge looks for that name in subfolders too
     names = ", ".join(sorted(path.name for path in others))
     return [note("unfinished-set-aside", f"Bridge has not marked {names} as whole. You may delete {aside}.")]
+
+
+def _mark_as_latest(folder: Path, checkpoint: Checkpoint | None) -> None:
+    """Bridge calls a checkpoint the latest before it has written that checkpoint's last file."""
+    (folder / BRIDGES_LATEST_STATE).unlink(missing_ok=True)
+    if checkpoint is None:
+        (folder / BRIDGES_LATEST_STEP).unlink(missing_ok=True)
+        return
+    write_atomically(folder / BRIDGES_LATEST_STEP, str(checkpoint.step))
+    if (checkpoint.path / BRIDGES_STATE).exists():  # one of Megatron-LM's has none
+        shutil.copy(checkpoint.path / BRIDGES_STATE, folder / BRIDGES_LATEST_STATE)
 
 
 def hide_clean_stops() -> None:

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -43,3 +45,22 @@ def test_a_run_stops_in_time_and_goes_on_with_another_rate_and_batch(tmp_path, m
     assert read_status(tmp_path / "run").checkpoints == [6]
     assert [path.name for path in checkpoints.glob("set_aside/*/*")] == ["was_iter_0000009"]
     assert "[data-reordered]" in capfd.readouterr().err
+
+
+class KilledInSave(Callback):
+    """Dies as the save of step 4 comes to its last file, when Bridge already calls that checkpoint the latest."""
+
+    def on_train_step_end(self, context):
+        if context.state.train_state.step + 1 == 4:
+            type(context.state.cfg).to_yaml = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_run_that_is_killed_at_the_end_of_a_save_goes_on_from_the_one_before(tmp_path):
+    keys = dict(dir=tmp_path, name="run", num_gpus_per_node=1, max_steps=4, save_every=2, keep_last=1)
+    with pytest.raises(RuntimeError):
+        train(RECIPE, callbacks=[KilledInSave()], **keys)
+    assert (tmp_path / "run/checkpoints/latest_checkpointed_iteration.txt").read_text() == "4"
+    assert read_status(tmp_path / "run").checkpoints == [2]
+
+    assert len(train(RECIPE, **keys).losses) == 2
+    assert read_status(tmp_path / "run").checkpoints == [4]
