@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 
 import nemo_run as run
 import pytest
@@ -73,12 +74,15 @@ def test_keys_arrive_as_text(cluster, job, tmp_path):
     assert not list(tmp_path.rglob("ran"))
 
 
-def test_a_rehearsal_trains_on_two_nodes(cluster, job, tmp_path, monkeypatch):
+def test_a_rehearsal_on_two_nodes_is_requeued_until_it_is_done(cluster, job, nemorun_home, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}:{cluster.login_path}:{os.environ['PATH']}")  # the real python
-    keys = ["rehearse=True", "max_steps=4", "save_every=2", f"dir={tmp_path}", "name=run"]
+    keys = ["rehearse=True", "max_steps=2", "save_every=2", "save_lead_s=1800", f"dir={tmp_path}", "name=run"]
+    # With a limit as long as the lead, each attempt is out of time after one step.
     submit(script("llama3_70b_perf", *keys), nodes=2, ntasks_per_node=1, time="00:30:00")
-    assert cluster.final_state(cluster.last_job()) == "COMPLETED", job.log
-    assert "step 4/4" in job.log
+    state = cluster.final_state(cluster.last_job())
+    logs = [log.read_text() for log in sorted(nemorun_home.rglob("log-*.out"))]
+    assert state == "COMPLETED", logs
+    assert [re.findall(r"step (\d)/2  loss", log) for log in logs] == [["1"], ["2"]]
     assert json.loads(command("nemo-overlap", "status", tmp_path / "run", "--json").stdout)["state"] == "finished"
 
 
