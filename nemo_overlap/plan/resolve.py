@@ -150,7 +150,8 @@ def _for_the_jobs_gpu(job: Job, request: Request, inherited_env: Mapping[str, st
         message = f"The compute node will choose for its own GPU; this plan is for {able.gpu}."
         return able.with_findings(note("gpu-auto", f"{message} The job cannot run on {names}." if unable else message))
     advised = resolve(job, nodes[0], request)
-    return advised.with_findings(error("no-gpu-can-run", f"No known GPU can run this: {names}."))
+    which = f": {names}" if len(unable) > 1 else ", each for the same reason"
+    return advised.with_findings(error("no-gpu-can-run", f"No known GPU can run this{which}."))
 
 
 def _has_a_bad_schedule(job: Job, request: Request) -> bool:
