@@ -32,7 +32,7 @@ _ABOUT = {
 }
 _BUCKETS = "If the network is slower than planned, set link_gbps, so that the buckets suit it."
 _KEEPS_ITS_LAYOUT = "The run's checkpoint loads only into this layout, so leave it as it is."
-_UNKNOWN_GROUP = "The trace does not say which parallelism it serves, so no key can be named for it."
+_UNKNOWN_GROUP = "The trace does not say which parallelism it serves, so no key can be aimed at it."
 
 _LARGER, _SMALLER = "larger", "smaller"
 _Move = tuple[Setting[Any], Any]  # a key, and its new value or the direction in which a size moves
@@ -74,7 +74,7 @@ def advise(ranks: list[Breakdown], run: Run | None) -> Iterator[Finding]:
             exposed_s[kind] = exposed_s.get(kind, 0) + traffic.exposed_s
     for kind, seconds in sorted(exposed_s.items(), key=lambda item: -item[1]):
         if (share := seconds / traced_s) >= _EXPOSED_SHARE:
-            remedy = _remedy(kind, changes) if kind in _ABOUT else _UNKNOWN_GROUP
+            remedy = _remedy(kind, changes)
             yield note("exposed-communication", f"Exposed {kind} takes {share:.0%} of the time. {remedy}")
     if (idle := sum(each.idle_s for each in ranks if each.device == "gpu") / traced_s) >= _IDLE_SHARE:
         remedy = f"Check the data loader; profiling adds to it too. {_to_try(_FOR_AN_IDLE_GPU, changes, 'launch')}"
@@ -91,6 +91,8 @@ def failure_in(folder: Path) -> Finding | None:
 
 
 def _remedy(kind: str, changes: Changes) -> str:
+    if kind not in _ABOUT:
+        return f"{_UNKNOWN_GROUP} {_to_try((), changes)}" if changes.can_be_planned else _UNKNOWN_GROUP
     about = f"{_ABOUT[kind]} {_BUCKETS}" if kind == "dp" and not changes.keeps_its_layout else _ABOUT[kind]
     return f"{about} {_to_try(_WOULD_HELP[kind], changes, kind)}"
 

@@ -77,7 +77,7 @@ def collect(paths: Iterable[str | Path], max_mb: float, timelines: bool = False)
     report = Report()
     files = find_files(paths, report.findings)
     for folder in dict.fromkeys(filter(None, map(run_folder_of, files))):
-        run, findings = read_run(folder)
+        run, findings = read_run(folder, histories=timelines)
         if run.plan or run.outcome:
             report.runs.append(run)
         report.findings += findings

@@ -161,7 +161,8 @@ class Run:
         return [row for row in rows if row.estimated is not None or row.measured is not None]
 
 
-def read_run(folder: Path) -> tuple[Run, list[Finding]]:
+def read_run(folder: Path, histories: bool = True) -> tuple[Run, list[Finding]]:
+    """The `histories` have a line for each step, and only the page draws them."""
     findings: list[Finding] = []
 
     def read(name: str, shape: type[_T], newest: int) -> _T | None:
@@ -181,23 +182,24 @@ def read_run(folder: Path) -> tuple[Run, list[Finding]]:
     record = read(RECORD_FILE, Record, newest=2)
     outcome, starts = read(OUTCOME_FILE, Outcome, newest=1), []
     try:
-        starts = _starts(folder, findings)
+        starts = _starts(folder, histories, findings)
     except (OSError, ValueError) as problem:
         findings.append(warning("bad-status-file", f"{problem} The report leaves out the run's curves."))
     return Run(str(folder), record, outcome, starts), findings
 
 
-def _starts(folder: Path, findings: list[Finding]) -> list[Start]:
+def _starts(folder: Path, histories: bool, findings: list[Finding]) -> list[Start]:
     """Jobs that do not save may share a folder, and each of them is a run of its own."""
     found = list(attempts_of_run(folder, saves=bool(whole_checkpoints(folder))))
     own = [each for each in found if each[1].saves] if found and found[0][1].saves else found[:1]
-    return [_start(attempt, findings) for attempt, _ in reversed(own)]
+    return [_start(attempt, histories, findings) for attempt, _ in reversed(own)]
 
 
-def _start(attempt: Attempt, findings: list[Finding]) -> Start:
+def _start(attempt: Attempt, with_history: bool, findings: list[Finding]) -> Start:
     try:
         cause = attempt.cause()
-        return Start(attempt.places(), history.read(attempt.history), cause.summary if cause else None)
+        entries = history.read(attempt.history) if with_history else []
+        return Start(attempt.places(), entries, cause.summary if cause else None)
     except ValueError as problem:
         findings.append(warning("bad-status-file", f"{problem} The curves leave out that start of the run."))
         return Start(Places(), [], None)

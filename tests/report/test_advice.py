@@ -107,3 +107,11 @@ def test_advice_for_a_hugging_face_model_is_planned_with_its_config(traces, repo
     plan = resolve_before_launch(*describe(recipe, user_pins(dict(gpu="h100", tp=2, pp=4, vp=1))))
     assert "a larger vp" in advice_for(traces, report, "pp", plan)
     assert keys_and_gain(advice_for(traces, report, "pp", plan, hf_config=recipe.hf_config))[1] > 0.01
+
+
+def test_traffic_of_no_known_parallelism_still_gets_the_best_keys_for_the_run(traces, report):
+    write_plan(traces.folder, plan_of(tp=8, pp=4, cp=2, vp=1))
+    traces.write("traces/rank0.json", [traces.event("gemm", 0, 10), traces.nccl(10, 20, "undefined")])
+    advice = report(traces.folder)["said"]["exposed-communication"]
+    assert "does not say which parallelism" in advice
+    assert keys_and_gain(advice)[1] > 0
