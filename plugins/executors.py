@@ -1,7 +1,9 @@
 """Puts the boot stage in front of a job, in the way that each executor allows."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import nemo_run as run
@@ -103,6 +105,11 @@ def _without(words: list[str], run_of_words: list[str]) -> list[str]:
         if words[start : start + len(run_of_words)] == run_of_words:
             return words[:start] + words[start + len(run_of_words) :]
     return words
+
+
+def run_in_this_environment(executor: Any) -> None:
+    """NeMo-Run starts plain `python` or `torchrun`, which are others if this environment was never activated."""
+    executor.env_vars.setdefault("PATH", os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
 
 
 def install_locally(executor: Any, encoded: str, already_escaped: Iterable[str]) -> None:

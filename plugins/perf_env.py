@@ -83,6 +83,8 @@ class PerfEnvPlugin(run.Plugin):
         if index == len(seen):
             seen.append(task)
         tasks = (*others[:index], entry, *others[index + 1 :])
+        if isinstance(executor, run.LocalExecutor) and not isinstance(task, run.Script):  # a script names its own
+            executors.run_in_this_environment(executor)
         scripts_names = [name for each in seen if isinstance(each, run.Script) for name in each.env]
         findings += self._install(executor, tasks, earlier.escaped if earlier else (), scripts_names)
         if slurm:

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import nemo_run as run
@@ -89,9 +88,7 @@ class OverlapContext(RunContext):
                 name = reading.job.recipe or "llama3_70b_perf"
                 raise RunContextError(_NO_GPU.format(cause=problem.findings[0].message, name=name)) from None
         if not self.direct and "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) == 1:
-            # NeMo-Run starts plain `python`, which need not be this one if the environment was never activated.
-            path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-            env = {"PATH": path} | ({"PYTHONWARNINGS": "ignore"} if reading.job.rehearsal else {})  # all about CUDA
+            env = {"PYTHONWARNINGS": "ignore"} if reading.job.rehearsal else {}  # all about CUDA
             self.executor = run.LocalExecutor(ntasks_per_node=ranks, launcher=launcher, env_vars=env)
 
     def _preview_or_submit(self, task: Any, plugin: PerfEnvPlugin) -> None:
