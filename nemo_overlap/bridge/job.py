@@ -26,7 +26,7 @@ NOT_HONOURED: dict[Setting[Any], str] = {
     Job.emulated: "Use rehearse=True, or `nemo-overlap preflight --bridge`.",
     RunOptions.restore_from: "Set checkpoint.pretrained_checkpoint in a config of your own, and call with_overlap.",
     RunOptions.keep_every: "Bridge keeps only the newest. Raise keep_last, or copy checkpoints out of its folder.",
-    RunOptions.resume_step: "Set checkpoint.ckpt_step in a config of your own, and call with_overlap.",
+    RunOptions.resume_step: "Move the later iter_* folders out of the run's folder of checkpoints.",
     RunOptions.tuned: "A tuning measures NeMo. Give its layout and settings as keys.",
     ContextParallelRequest.cp_window: _NEEDS_OUR_ATTENTION,
     ContextParallelRequest.cp_send_recv_overlap: _NEEDS_OUR_ATTENTION,

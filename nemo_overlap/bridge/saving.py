@@ -2,9 +2,10 @@
 
 import logging
 import os
-import shutil
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,42 @@ from nemo_overlap.node.checkpoints import (
 )
 from nemo_overlap.node.going_back import SET_ASIDE
 from nemo_overlap.plan.findings import Finding, note
-from nemo_overlap.run_files import DEADLINE_VARIABLE, write_atomically
+from nemo_overlap.run_files import DEADLINE_VARIABLE
 
 
-def set_aside_unfinished(folder: Path) -> list[Finding]:
-    """Bridge keeps the highest steps, whole or not, so what a killed save has left could displace every whole one."""
+def put_in_order(folder: Path) -> list[Finding]:
+    """Has Bridge resume from the newest whole checkpoint, as we have planned, and count only whole ones."""
     whole = checkpoints_in(folder)
+    return [*_mark_as_latest(folder, whole[-1] if whole else None), *_set_aside_all_but(folder, whole)]
+
+
+def _mark_as_latest(folder: Path, checkpoint: Checkpoint | None) -> list[Finding]:
+    """Bridge's markers may name a checkpoint whose last file was never written, or one that the user has removed."""
+    step, state = folder / BRIDGES_LATEST_STEP, folder / BRIDGES_LATEST_STATE
+    wanted = {
+        step: str(checkpoint.step).encode() if checkpoint else None,
+        state: _content(checkpoint.path / BRIDGES_STATE) if checkpoint else None,  # Megatron-LM saves none
+    }
+    if not (wrong := {path: content for path, content in wanted.items() if _content(path) != content}):
+        return []
+    for path, content in wrong.items():
+        if content is None:
+            path.unlink()
+        else:
+            path.write_bytes(content)
+    start = f"goes on from {checkpoint.path.name}" if checkpoint else "starts anew, because it has none"
+    message = f"Bridge's markers in {folder} did not name the newest whole checkpoint. The run {start}."
+    return [note("latest-corrected", message)]
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
+
+
+def _set_aside_all_but(folder: Path, whole: list[Checkpoint]) -> list[Finding]:
+    """Bridge keeps the highest steps, whole or not, so what a killed save has left could displace every whole one."""
     if not (others := set(folder.glob("iter_*")) - {checkpoint.path for checkpoint in whole}):
         return []
-    _mark_as_latest(folder, whole[-1] if whole else None)  # first, so that it is done again if we are killed too
     (folder / SET_ASIDE).mkdir(exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix="unfinished_", dir=folder / SET_ASIDE))
     for path in others:
@@ -37,15 +65,9 @@ def set_aside_unfinished(folder: Path) -> list[Finding]:
     return [note("unfinished-set-aside", f"Bridge has not marked {names} as whole. You may delete {aside}.")]
 
 
-def _mark_as_latest(folder: Path, checkpoint: Checkpoint | None) -> None:
-    """Bridge calls a checkpoint the latest before it has written that checkpoint's last file."""
-    (folder / BRIDGES_LATEST_STATE).unlink(missing_ok=True)
-    if checkpoint is None:
-        (folder / BRIDGES_LATEST_STEP).unlink(missing_ok=True)
-        return
-    write_atomically(folder / BRIDGES_LATEST_STEP, str(checkpoint.step))
-    if (checkpoint.path / BRIDGES_STATE).exists():  # one of Megatron-LM's has none
-        shutil.copy(checkpoint.path / BRIDGES_STATE, folder / BRIDGES_LATEST_STATE)
+def _write_at_once(write: Callable[[str], None], path: str) -> None:
+    write(unfinished := f"{path}.unfinished")
+    Path(unfinished).replace(path)
 
 
 def hide_clean_stops() -> None:
@@ -65,6 +87,8 @@ class SaveInTime(Callback):
         self._lead_s, self._held, self._step_began = lead_s, held, 0.0
 
     def on_train_start(self, context: Any) -> None:
+        config = context.state.cfg  # a checkpoint's last file, which tells that it is whole
+        config.to_yaml = partial(_write_at_once, config.to_yaml)
         handler = context.state.signal_handler
         if handler.original_handler is None:  # Bridge 0.5 never installs it, so SIGTERM would end the job unsaved
             handler.__enter__()

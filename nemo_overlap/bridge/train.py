@@ -16,7 +16,7 @@ from nemo_overlap.bridge.callback import OverlapCallback, warn
 from nemo_overlap.bridge.job import launched_rank
 from nemo_overlap.bridge.recipe_config import blend_of, config_for, run_folder
 from nemo_overlap.bridge.resuming import data_order_findings, prepare_to_resume
-from nemo_overlap.bridge.saving import SaveInTime, hide_clean_stops, set_aside_unfinished
+from nemo_overlap.bridge.saving import SaveInTime, hide_clean_stops, put_in_order
 from nemo_overlap.mcore import record
 from nemo_overlap.mcore.shielding import shield_children, shielded_queue
 from nemo_overlap.node import lock
@@ -94,7 +94,7 @@ class Training:
             held = lock.acquire(self._folder) if job.saves and rank == 0 else None
             if held:
                 stack.callback(held.release)
-                print_findings(set_aside_unfinished(self._folder / FOLDER))
+                print_findings(put_in_order(self._folder / FOLDER))
             if resumed := self._node.resume_state:
                 callbacks += prepare_to_resume(self.plan, resumed)
             if job.saves:

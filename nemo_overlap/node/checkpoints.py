@@ -15,7 +15,7 @@ UNFINISHED = "-unfinished"  # NeMo's marker, beside a checkpoint that is being w
 _STEP_IN_NAME = re.compile(r"(?<![a-z_])step=([0-9]+)")
 _OWN_NAME = re.compile(r"step=[0-9]+(-v[0-9]+)?")
 _BRIDGES_NAME = re.compile(r"iter_([0-9]+)")
-# Once the tensors are saved, Bridge writes these four in this order, none of them atomically.
+# Once the tensors are saved, Bridge 0.6 writes these in this order. We make the last one appear all at once.
 BRIDGES_STATE = "train_state.pt"
 BRIDGES_LATEST_STATE = "latest_train_state.pt"  # beside the checkpoints; it decides which one Bridge loads
 BRIDGES_LATEST_STEP = "latest_checkpointed_iteration.txt"  # beside them too; Megatron-LM writes only this one
@@ -52,19 +52,14 @@ def _of_bridge(folder: Path) -> list[Checkpoint]:
     found = [Checkpoint(int(name[1]), path) for name, path in named if name]
     try:
         latest = int((folder / BRIDGES_LATEST_STEP).read_text())
-    except OSError:
-        return []
-    except ValueError:  # it was being written
+    except (OSError, ValueError):
         return [each for each in found if _has_config(each.path)]
     marked = [each for each in found if each.step <= latest]
     return [each for each in marked if _has_config(each.path) or not os.path.lexists(each.path / BRIDGES_STATE)]
 
 
 def _has_config(checkpoint: Path) -> bool:
-    try:
-        return (checkpoint / _BRIDGES_CONFIG).stat().st_size > 0
-    except OSError:
-        return False
+    return (checkpoint / _BRIDGES_CONFIG).exists()
 
 
 def _is_named_as_one(path: Path) -> bool:

@@ -209,7 +209,8 @@ def test_an_export_is_no_checkpoint_though_its_name_ends_like_one(folder):
         ("2", {"train_state.pt": "state"}, [2]),
         ("", {"train_state.pt": "state"}, [2]),
         ("4", {"train_state.pt": "state"}, [2]),
-        ("4", {"train_state.pt": "state", "run_config.yaml": ""}, [2]),
+        ("4", {"train_state.pt": "state", "run_config.yaml.unfinished": "mod"}, [2]),
+        (None, {"train_state.pt": "state", "run_config.yaml": "model: {}"}, [2, 4]),
         ("4", {"train_state.pt": "state", "run_config.yaml": "model: {}"}, [2, 4]),
         ("4", {}, [2, 4]),  # as Megatron-LM saves it
     ],
@@ -219,5 +220,6 @@ def test_a_checkpoint_of_bridges_is_whole_once_its_last_file_is_written(folder, 
         (checkpoint := folder / f"iter_{step:07}").mkdir()
         for name, text in contents.items():
             (checkpoint / name).write_text(text)
-    (folder / "latest_checkpointed_iteration.txt").write_text(latest)
+    if latest is not None:
+        (folder / "latest_checkpointed_iteration.txt").write_text(latest)
     assert [each.step for each in whole_checkpoints(folder.parent)] == whole

@@ -8,6 +8,7 @@ import signal
 import time
 
 import pytest
+import yaml
 from megatron.bridge.training.callbacks import Callback
 
 from nemo_overlap.run_files import DEADLINE_VARIABLE, REQUEUE_MARKER_VARIABLE
@@ -48,19 +49,32 @@ def test_a_run_stops_in_time_and_goes_on_with_another_rate_and_batch(tmp_path, m
 
 
 class KilledInSave(Callback):
-    """Dies as the save of step 4 comes to its last file, when Bridge already calls that checkpoint the latest."""
+    """Dies within the config of step 4's checkpoint, which Bridge 0.6 calls the latest by then."""
 
     def on_train_step_end(self, context):
+        def write_some(_, stream, **__):
+            print("model: {}", file=stream, flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
         if context.state.train_state.step + 1 == 4:
-            type(context.state.cfg).to_yaml = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            yaml.safe_dump = write_some
 
 
-def test_a_run_that_is_killed_at_the_end_of_a_save_goes_on_from_the_one_before(tmp_path):
-    keys = dict(dir=tmp_path, name="run", num_gpus_per_node=1, max_steps=4, save_every=2, keep_last=1)
+def test_a_run_goes_on_from_its_newest_whole_checkpoint_whatever_bridges_markers_say(tmp_path, capfd):
+    keys = dict(dir=tmp_path, name="run", num_gpus_per_node=1, max_steps=4, save_every=2)
+    checkpoints = tmp_path / "run/checkpoints"
     with pytest.raises(RuntimeError):
-        train(RECIPE, callbacks=[KilledInSave()], **keys)
-    assert (tmp_path / "run/checkpoints/latest_checkpointed_iteration.txt").read_text() == "4"
+        train(RECIPE, callbacks=[KilledInSave()], **keys, keep_last=1)
+    assert (checkpoints / "iter_0000004/train_state.pt").exists()
     assert read_status(tmp_path / "run").checkpoints == [2]
 
-    assert len(train(RECIPE, **keys).losses) == 2
-    assert read_status(tmp_path / "run").checkpoints == [4]
+    assert len(losses := train(RECIPE, **keys, keep_last=2).losses) == 2
+    assert read_status(tmp_path / "run").checkpoints == [2, 4]
+    assert "[unfinished-set-aside]" in capfd.readouterr().err
+
+    (checkpoints / "iter_0000004").rename(tmp_path / "elsewhere")
+    assert train(RECIPE, **keys).losses == losses
+    assert "The run goes on from iter_0000002." in capfd.readouterr().err
+
+    (checkpoints / "latest_checkpointed_iteration.txt").unlink()
+    assert len(train(RECIPE, **keys | {"max_steps": 5}).losses) == 1
