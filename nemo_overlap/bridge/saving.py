@@ -2,13 +2,16 @@
 
 import logging
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from megatron.bridge.training import checkpointing
 from megatron.bridge.training.callbacks import Callback
 
 from nemo_overlap.node import lock
@@ -23,9 +26,13 @@ from nemo_overlap.node.going_back import SET_ASIDE
 from nemo_overlap.plan.findings import Finding, note
 from nemo_overlap.run_files import DEADLINE_VARIABLE
 
+_DELETING = "deleting_"  # before a checkpoint's name, so that neither we nor Bridge count it
+
 
 def put_in_order(folder: Path) -> list[Finding]:
     """Has Bridge resume from the newest whole checkpoint, as we have planned, and count only whole ones."""
+    for half_deleted in folder.glob(f"{_DELETING}iter_*"):
+        shutil.rmtree(half_deleted, ignore_errors=True)
     whole = checkpoints_in(folder)
     return [*_mark_as_latest(folder, whole[-1] if whole else None), *_set_aside_all_but(folder, whole)]
 
@@ -68,6 +75,16 @@ def _set_aside_all_but(folder: Path, whole: list[Checkpoint]) -> list[Finding]:
 def _write_at_once(write: Callable[[str], None], path: str) -> None:
     write(unfinished := f"{path}.unfinished")
     Path(unfinished).replace(path)
+
+
+def rename_before_deleting() -> None:
+    """Bridge deletes an old checkpoint in place, so what a kill leaves of it would pass for a whole one."""
+
+    def rmtree(checkpoint: str | Path) -> None:
+        path = Path(checkpoint)
+        shutil.rmtree(path.rename(path.with_name(_DELETING + path.name)))
+
+    checkpointing.shutil = SimpleNamespace(**vars(shutil) | {"rmtree": rmtree})
 
 
 def hide_clean_stops() -> None:

@@ -16,7 +16,7 @@ from nemo_overlap.bridge.callback import OverlapCallback, warn
 from nemo_overlap.bridge.job import launched_rank
 from nemo_overlap.bridge.recipe_config import blend_of, config_for, run_folder
 from nemo_overlap.bridge.resuming import data_order_findings, prepare_to_resume
-from nemo_overlap.bridge.saving import SaveInTime, hide_clean_stops, put_in_order
+from nemo_overlap.bridge.saving import SaveInTime, hide_clean_stops, put_in_order, rename_before_deleting
 from nemo_overlap.mcore import record
 from nemo_overlap.mcore.shielding import shield_children, shielded_queue
 from nemo_overlap.node import lock
@@ -101,6 +101,7 @@ class Training:
                 shield_children(True)
                 _shield_the_writers_queue()
                 hide_clean_stops()
+                rename_before_deleting()
                 lead_s = self._options.save_lead_s
                 callbacks.append(SaveInTime(save_lead_s(job) if lead_s is None else lead_s, held))
             if job.rehearsal:

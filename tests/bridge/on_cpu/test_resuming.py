@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -78,3 +79,30 @@ def test_a_run_goes_on_from_its_newest_whole_checkpoint_whatever_bridges_markers
 
     (checkpoints / "latest_checkpointed_iteration.txt").unlink()
     assert len(train(RECIPE, **keys | {"max_steps": 5}).losses) == 1
+
+
+class KilledInDeletion(Callback):
+    """Dies when the oldest checkpoint has lost its tensors, and still has the files that say it is whole."""
+
+    def on_train_start(self, context):
+        rmtree = shutil.rmtree
+
+        def delete_some(path, **options):
+            if not str(path).endswith("iter_0000001"):
+                return rmtree(path, **options)
+            for tensors in Path(path).glob("*.distcp"):
+                tensors.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        shutil.rmtree = delete_some
+
+
+def test_a_half_deleted_checkpoint_is_not_listed_and_the_next_start_removes_it(tmp_path):
+    keys = dict(dir=tmp_path, name="run", num_gpus_per_node=1, max_steps=5, save_every=1)
+    with pytest.raises(RuntimeError):
+        train(RECIPE, callbacks=[KilledInDeletion()], **keys, keep_last=2)
+    assert read_status(tmp_path / "run").checkpoints == [2, 3]
+
+    assert len(train(RECIPE, **keys, keep_last=3).losses) == 2
+    left = sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir() if path.is_dir())
+    assert left == ["iter_0000003", "iter_0000004", "iter_0000005"]
