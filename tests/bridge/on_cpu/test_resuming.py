@@ -88,11 +88,11 @@ class KilledInDeletion(Callback):
         rmtree = shutil.rmtree
 
         def delete_some(path, **options):
-            if not str(path).endswith("iter_0000001"):
-                return rmtree(path, **options)
-            for tensors in Path(path).glob("*.distcp"):
-                tensors.unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+            if str(path).endswith("iter_0000001"):
+                for tensors in Path(path).glob("*.distcp"):
+                    tensors.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+            rmtree(path, **options)
 
         shutil.rmtree = delete_some
 
