@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,9 +21,10 @@ from nemo_overlap.node.checkpoints import (
     BRIDGES_STATE,
     Checkpoint,
     checkpoints_in,
+    has_bridges_config,
 )
 from nemo_overlap.node.going_back import SET_ASIDE
-from nemo_overlap.plan.findings import Finding, note
+from nemo_overlap.plan.findings import Finding, note, warning
 from nemo_overlap.run_files import DEADLINE_VARIABLE
 
 _DELETING = "deleting_"  # before a checkpoint's name, so that neither we nor Bridge count it
@@ -60,16 +61,34 @@ def _content(path: Path) -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
-def _set_aside_all_but(folder: Path, whole: list[Checkpoint]) -> list[Finding]:
-    """Bridge keeps the highest steps, whole or not, so what a killed save has left could displace every whole one."""
-    if not (others := set(folder.glob("iter_*")) - {checkpoint.path for checkpoint in whole}):
-        return []
+def _set_aside_all_but(folder: Path, counted: list[Checkpoint]) -> Iterator[Finding]:
+    """Bridge keeps the highest steps, whole or not, so any other folder could displace every one that counts."""
+    others = sorted(set(folder.glob("iter_*")) - {checkpoint.path for checkpoint in counted})
+    later = [path for path in others if has_bridges_config(path)]
+    if unfinished := [path for path in others if path not in later]:
+        aside = _set_aside(unfinished, folder, "unfinished_")
+        yield note(
+            "unfinished-set-aside", f"Bridge has not marked {_names(unfinished)} as whole. You may delete {aside}."
+        )
+    if later:
+        yield warning(
+            "later-set-aside",
+            f"The run does not go on from {_names(later)}, because {BRIDGES_LATEST_STEP} names an earlier step. "
+            f"Nothing is lost: see {_set_aside(later, folder, 'later_')}. To go on from there, stop the job, move the "
+            f"checkpoint back under its old name, and delete {folder / BRIDGES_LATEST_STEP}.",
+        )
+
+
+def _set_aside(paths: list[Path], folder: Path, prefix: str) -> Path:
     (folder / SET_ASIDE).mkdir(exist_ok=True)
-    aside = Path(tempfile.mkdtemp(prefix="unfinished_", dir=folder / SET_ASIDE))
-    for path in others:
+    aside = Path(tempfile.mkdtemp(prefix=prefix, dir=folder / SET_ASIDE))
+    for path in paths:
         path.rename(aside / f"was_{path.name}")  # Bridge looks for that name in subfolders too
-    names = ", ".join(sorted(path.name for path in others))
-    return [note("unfinished-set-aside", f"Bridge has not marked {names} as whole. You may delete {aside}.")]
+    return aside
+
+
+def _names(paths: list[Path]) -> str:
+    return ", ".join(path.name for path in paths)
 
 
 def _write_at_once(write: Callable[[str], None], path: str) -> None:
@@ -104,7 +123,7 @@ class SaveInTime(Callback):
         self._lead_s, self._held, self._step_began = lead_s, held, 0.0
 
     def on_train_start(self, context: Any) -> None:
-        config = context.state.cfg  # a checkpoint's last file, which tells that it is whole
+        config = context.state.cfg  # its file tells that a checkpoint is whole
         config.to_yaml = partial(_write_at_once, config.to_yaml)
         handler = context.state.signal_handler
         if handler.original_handler is None:  # Bridge 0.5 never installs it, so SIGTERM would end the job unsaved

@@ -53,12 +53,14 @@ def _of_bridge(folder: Path) -> list[Checkpoint]:
     try:
         latest = int((folder / BRIDGES_LATEST_STEP).read_text())
     except (OSError, ValueError):
-        return [each for each in found if _has_config(each.path)]
-    marked = [each for each in found if each.step <= latest]
-    return [each for each in marked if _has_config(each.path) or not os.path.lexists(each.path / BRIDGES_STATE)]
+        return [each for each in found if has_bridges_config(each.path)]
+    if any(each.step == latest for each in found):  # people go back by writing an earlier step there
+        found = [each for each in found if each.step <= latest]
+    of_megatron_lm = [each for each in found if each.step <= latest and not os.path.lexists(each.path / BRIDGES_STATE)]
+    return [each for each in found if has_bridges_config(each.path) or each in of_megatron_lm]
 
 
-def _has_config(checkpoint: Path) -> bool:
+def has_bridges_config(checkpoint: Path) -> bool:
     return (checkpoint / _BRIDGES_CONFIG).exists()
 
 

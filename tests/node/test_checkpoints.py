@@ -212,6 +212,9 @@ def test_an_export_is_no_checkpoint_though_its_name_ends_like_one(folder):
         ("4", {"train_state.pt": "state", "run_config.yaml.unfinished": "mod"}, [2]),
         (None, {"train_state.pt": "state", "run_config.yaml": "model: {}"}, [2, 4]),
         ("4", {"train_state.pt": "state", "run_config.yaml": "model: {}"}, [2, 4]),
+        ("2", {"train_state.pt": "state", "run_config.yaml": "model: {}"}, [2]),  # the user goes back
+        ("1", {"train_state.pt": "state", "run_config.yaml": "model: {}"}, [2, 4]),  # the one that it names is gone
+        ("1", {}, [2]),
         ("4", {}, [2, 4]),  # as Megatron-LM saves it
     ],
 )

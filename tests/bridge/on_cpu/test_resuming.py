@@ -40,7 +40,8 @@ def test_a_run_stops_in_time_and_goes_on_with_another_rate_and_batch(tmp_path, m
     assert "Pretrain failed" not in "".join(capfd.readouterr())
 
     checkpoints = tmp_path / "run/checkpoints"
-    shutil.copytree(checkpoints / "iter_0000001", checkpoints / "iter_0000009")  # as a job killed in a save leaves it
+    unfinished = shutil.copytree(checkpoints / "iter_0000001", checkpoints / "iter_0000009")
+    (unfinished / "run_config.yaml").unlink()  # as a job killed in a save leaves it
     train(RECIPE, callbacks=[Rates(tmp_path / "rates")], **keys, global_batch_size=2, lr=1e-3, min_lr=0)
     cosine = [1e-3 * (1 + math.cos(math.pi * step / 6)) / 2 for step in range(1, 6)]
     assert json.loads((tmp_path / "rates").read_text()) == pytest.approx(cosine)
@@ -79,6 +80,21 @@ def test_a_run_goes_on_from_its_newest_whole_checkpoint_whatever_bridges_markers
 
     (checkpoints / "latest_checkpointed_iteration.txt").unlink()
     assert len(train(RECIPE, **keys | {"max_steps": 5}).losses) == 1
+
+
+def test_going_back_by_the_marker_keeps_the_later_checkpoint_and_the_way_forward_works(tmp_path, capfd):
+    keys = dict(dir=tmp_path, name="run", num_gpus_per_node=1, save_every=2)
+    checkpoints = tmp_path / "run/checkpoints"
+    train(RECIPE, **keys, max_steps=4)
+    (marker := checkpoints / "latest_checkpointed_iteration.txt").write_text("2\n")
+    assert len(train(RECIPE, **keys, max_steps=3).losses) == 1
+    said = capfd.readouterr().err
+    assert ("[later-set-aside]" in said, "You may delete" in said) == (True, False)
+
+    (later,) = checkpoints.glob("set_aside/later_*/was_iter_0000004")
+    later.rename(checkpoints / "iter_0000004")
+    marker.unlink()
+    assert len(train(RECIPE, **keys, max_steps=5).losses) == 1
 
 
 class KilledInDeletion(Callback):
