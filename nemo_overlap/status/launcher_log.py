@@ -23,6 +23,8 @@ _JOB_ENDED = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE (?:TO|to
 _NODE_LOST = re.compile(r"srun: error: (?:Node failure on|Task launch for \S+ failed on node) ([\w.,\[\]-]+)")
 _ABORT = re.compile(r"\[rank(\d+)\]:[^\n]{0,400}?watchdog thread terminated with exception: (.{1,500})")
 _FINDING = re.compile(r"error \[([a-z-]+)\] .*")
+# NeMo and Bridge log an optional import that is missing as "Import of ... failed with: Traceback ...".
+_TRACEBACK = re.compile(r"(?<!failed with: )Traceback \(most recent call last\)")
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): .*")
 
 
@@ -116,6 +118,6 @@ def _expanded(tasks: str, srun_ranks: int) -> list[int]:
 
 
 def _first_exception(text: str) -> str | None:
-    start = text.find("Traceback (most recent call last)")
-    found = _EXCEPTION.search(text, start, start + 100_000) if start >= 0 else None
+    traceback = _TRACEBACK.search(text)
+    found = _EXCEPTION.search(text, traceback.start(), traceback.start() + 100_000) if traceback else None
     return found[0][:500] if found else None

@@ -245,6 +245,7 @@ class TestAJobThatNeverTrained:
     CRASH = (
         "Traceback (most recent call last):\nImportError: libcuda.so\nsrun: error: n2: task 9: Exited with exit code 1"
     )
+    HARMLESS = "Import of X from m failed with: Traceback (most recent call last):\nAttributeError: no X\n\n"
 
     @pytest.fixture(autouse=True)
     def _launch(self, tmp_path, monkeypatch):
@@ -263,9 +264,10 @@ class TestAJobThatNeverTrained:
         assert "did not start: error [another-run]" in last_words(tmp_path, True, 0, True, "error [another-run] No.")
         assert files_in(tmp_path) == before
 
-    def test_shows_as_failed_if_it_crashed(self, tmp_path, status):
+    @pytest.mark.parametrize("before", ["", HARMLESS], ids=["alone", "after a missing optional import"])
+    def test_shows_as_failed_if_it_crashed(self, tmp_path, status, before):
         self.earlier.write(End(time.time(), "stopped"))
-        last_words(tmp_path, True, time.time(), True, self.CRASH)
+        last_words(tmp_path, True, time.time(), True, before + self.CRASH)
         found = status(tmp_path)
         assert (found["cause"]["nodes"], found["step"], found["restarts"]) == (["n2"], 100, 1)
         assert "ImportError: libcuda.so" in found["cause"]["summary"]
