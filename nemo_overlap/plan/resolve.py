@@ -184,8 +184,9 @@ def _decide_layout(job: Job, hardware: Hardware, decisions: Decisions, advise: b
 
 def _no_layout(job: Job, hardware: Hardware, request: Request, advise: bool) -> Finding:
     gpu, pins = hardware.gpu, request.layout.without_none()
+    gpus = "one GPU" if job.gpus == 1 else f"{job.gpus} GPUs"
     message = (
-        f"No layout{f' with {pins}' if pins else ''} for {job.gpus} GPUs and a global batch of "
+        f"No layout{f' with {pins}' if pins else ''} for {gpus} and a global batch of "
         f"{job.global_batch_size} is both valid and small enough for the {gpu.memory_gib:.0f} GiB of one {gpu.key}."
     )
     if advise:

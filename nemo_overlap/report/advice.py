@@ -32,7 +32,8 @@ _ABOUT = {
 }
 _BUCKETS = "If the network is slower than planned, set link_gbps, so that the buckets suit it."
 _KEEPS_ITS_LAYOUT = "The run's checkpoint loads only into this layout, so leave it as it is."
-_UNKNOWN_GROUP = "The trace does not say which parallelism it serves, so no key can be aimed at it."
+_NO_GAIN = "The planner predicts no gain from any key."
+_UNKNOWN_GROUP = "The trace does not say which parallelism it serves."
 
 _LARGER, _SMALLER = "larger", "smaller"
 _Move = tuple[Setting[Any], Any]  # a key, and its new value or the direction in which a size moves
@@ -110,7 +111,9 @@ def _to_try(moves: Iterable[_Move], changes: Changes, part: str | None = None) -
         return f"{_KEEPS_ITS_LAYOUT} {advice}" if changes.keeps_its_layout else advice
     if changes.keeps_its_layout:
         return _KEEPS_ITS_LAYOUT
-    return "The planner predicts no gain from any key. `nemo-overlap tune` measures the choices, for the key tuned."
+    if changes.plan and changes.plan.framework == "bridge":  # which refuses the key tuned
+        return _NO_GAIN
+    return f"{_NO_GAIN} `nemo-overlap tune` measures the choices, for the key tuned."
 
 
 def _best_option(moves: list[_Move], changes: Changes, part: str | None) -> Option | None:

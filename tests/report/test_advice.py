@@ -73,8 +73,11 @@ def test_a_layout_that_would_not_fit_is_not_advised(traces, report):
     assert "tp=2" not in advice_for(traces, report, "tp", plan_of(tp=4, pp=4, cp=2, vp=5))
 
 
-def test_where_no_key_gains_the_advice_says_so(traces, report):
-    assert "predicts no gain from any key" in advice_for(traces, report, "dp", plan_of("llama3_8b", "b200"))
+@pytest.mark.parametrize(("framework", "can_be_tuned"), [("nemo", True), ("bridge", False)])
+def test_where_no_key_gains_the_advice_says_so(traces, report, framework, can_be_tuned):
+    advice = advice_for(traces, report, "dp", plan_of("llama3_8b", "b200", job={"framework": framework}))
+    assert "predicts no gain from any key" in advice
+    assert ("nemo-overlap tune" in advice) == can_be_tuned
 
 
 @pytest.mark.parametrize(("slow", "said"), [({3}, "put n3 in the executor's exclude"), ({2, 3}, "Try pipeline_split=")])
