@@ -71,11 +71,12 @@ def _set_aside_all_but(folder: Path, counted: list[Checkpoint]) -> Iterator[Find
             "unfinished-set-aside", f"Bridge has not marked {_names(unfinished)} as whole. You may delete {aside}."
         )
     if later:
+        aside = _set_aside(later, folder, "later_")
         yield warning(
             "later-set-aside",
             f"The run does not go on from {_names(later)}, because {BRIDGES_LATEST_STEP} names an earlier step. "
-            f"Nothing is lost: see {_set_aside(later, folder, 'later_')}. To go on from there, stop the job, move the "
-            f"checkpoint back under its old name, and delete {folder / BRIDGES_LATEST_STEP}.",
+            f"Nothing is lost: see {aside}. To go on from there, stop the job, move the checkpoint back under its "
+            f"old name, and delete {folder / BRIDGES_LATEST_STEP}.",
         )
 
 

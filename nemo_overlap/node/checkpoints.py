@@ -56,8 +56,11 @@ def _of_bridge(folder: Path) -> list[Checkpoint]:
         return [each for each in found if has_bridges_config(each.path)]
     if any(each.step == latest for each in found):  # people go back by writing an earlier step there
         found = [each for each in found if each.step <= latest]
-    of_megatron_lm = [each for each in found if each.step <= latest and not os.path.lexists(each.path / BRIDGES_STATE)]
-    return [each for each in found if has_bridges_config(each.path) or each in of_megatron_lm]
+    return [each for each in found if has_bridges_config(each.path) or _is_whole_for_megatron_lm(each, latest)]
+
+
+def _is_whole_for_megatron_lm(checkpoint: Checkpoint, latest: int) -> bool:
+    return checkpoint.step <= latest and not os.path.lexists(checkpoint.path / BRIDGES_STATE)
 
 
 def has_bridges_config(checkpoint: Path) -> bool:
