@@ -13,6 +13,7 @@ from nemo_overlap.node.boot import boot, replace_process, say
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.node.probe import probe
 from nemo_overlap.node.task import Task
+from nemo_overlap.node.torchrun import torchrun_options
 from nemo_overlap.plan.findings import JobError, error, raise_errors
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.pins import Pins, Why
@@ -42,7 +43,7 @@ def _boot_and_start_again(words: Sequence[str]) -> None:
         size = Pins.named({Job.num_nodes.name: 1, Job.gpus_per_node.name: probe().count}, Why("This node.", "derived"))
         job, request = describe_words(words, size)
         job = replace(job, launcher="torchrun")
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={job.gpus_per_node}"]
+        launcher = torchrun_options(job.gpus_per_node)
     nodes, ranks = size.get(Job.num_nodes) or 1, size.get(Job.gpus_per_node)
     if job.num_nodes != nodes or (launched_rank() is not None and job.gpus_per_node != ranks):
         message = (

@@ -11,6 +11,7 @@ import nemo_run as run
 
 from nemo_overlap.node.handoff import JOB_VARIABLE, Submission
 from nemo_overlap.node.probe import probe
+from nemo_overlap.node.torchrun import torchrun_options
 from nemo_overlap.plan.findings import JobError, error
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.tuning import Tuning
@@ -48,9 +49,9 @@ def conduct(recipe: Any, executor: Any, plugin: Any, order: Order, out: OutFile,
     if script := script_of(recipe):
         shutil.copy(script, folder / "__main__.py")
 
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={executor.nproc_per_node()}"]
+    torchrun = torchrun_options(executor.nproc_per_node()) if launches_ranks(executor) else []
     runner = ["-m", "nemo_run.core.runners.fdl_runner", str(saved)]
-    command = [sys.executable, *(torchrun if launches_ranks(executor) else []), *runner]
+    command = [sys.executable, *torchrun, *runner]
     env = {name: value.replace("$$", "$") for name, value in executor.env_vars.items()}  # as NeMo-Run's launcher does
     # A trial runs in its own folder, and must still find the modules that this process finds.
     entries = [*env["PYTHONPATH"].split(os.pathsep), sys.path[0]]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from nemo_overlap.node.torchrun import torchrun_options
 from tests.support.commands import BIN, command
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +29,7 @@ def _two_gpus_and_the_libraries():
 
 def train(folder, **keys):
     words = [f"{key}={value}" for key, value in (SMALL | PLAIN | {"dir": folder} | keys).items()]
-    ranks = [BIN / "torchrun", "--standalone", "--nproc-per-node=2", Path(__file__).with_name("two_ranks.py")]
+    ranks = [BIN / "python", *torchrun_options(2), Path(__file__).with_name("two_ranks.py")]
     done = command("nemo-overlap", "exec", "llama3_8b_perf", *words, "--", *ranks, folder / "result.json")
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "result.json").read_text())
