@@ -18,6 +18,7 @@ from nemo_overlap.plan.records.hardware import Precision
 from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.plan.rules.nemo_quirks import RUNS_FOLDER
+from nemo_overlap.training.synthetic_data import ResumableMockData
 from nemo_overlap.training.tokenizer_files import has_weights, without_weights
 
 OPTIMIZER_PRECISION: dict[Precision, str] = {"fp16": "16-mixed", "fp32": "32"}
@@ -62,7 +63,8 @@ def precision_plugin(job: Job) -> Any:
 
 def data_module(job: Job, options: RunOptions, tokenizer: Any) -> Any:
     if (path := options.data_path) is None:
-        return run.Config(llm.MockDataModule, seq_length=job.seq_length, tokenizer=tokenizer)
+        mock = ResumableMockData if job.saves else llm.MockDataModule
+        return run.Config(mock, seq_length=job.seq_length, tokenizer=tokenizer)
     paths = run.Config(read_blend, path=path) if is_blend_file(path) else [prefix_of(path)]
     # By default the index goes beside the data, which is often read-only.
     index = str(PurePosixPath(options.dir or RUNS_FOLDER, "data_index"))

@@ -3,26 +3,18 @@
 from typing import Any
 
 import torch
-from nemo.collections import llm
 from torch.utils.data import Dataset, default_collate
+
+from nemo_overlap.training.synthetic_data import ResumableMockData
 
 _DISTINCT_TOKENS = 61
 
 
-class CountingData(llm.MockDataModule):
+class CountingData(ResumableMockData):
     def setup(self, stage: str = "") -> None:
         self._train_ds = _Counting(self.num_train_samples, self.seq_length)
         self._validation_ds = _Counting(self.num_val_samples, self.seq_length)
         self._test_ds = _Counting(self.num_test_samples, self.seq_length)
-
-    def state_dict(self) -> dict[str, int]:
-        """Returns how far training has read. NeMo's mock data would start again from its first sample."""
-        steps = self.trainer.global_step - self.data_sampler.init_global_step
-        return {"consumed_samples": self.data_sampler.compute_consumed_samples(steps), "step": self.trainer.global_step}
-
-    def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self.data_sampler.init_consumed_samples = state_dict["consumed_samples"]
-        self.data_sampler.init_global_step = state_dict["step"]
 
 
 class _Counting(Dataset):

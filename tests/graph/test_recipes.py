@@ -173,6 +173,13 @@ def test_a_saved_context_loads_without_this_package(monkeypatch, tmp_path):
     )
 
 
+def test_a_synthetic_run_that_saves_resumes_its_data_as_a_rehearsal_does():
+    """The rehearsals show that this resumes exactly. NeMo's own mock data would start again."""
+    on_gpus, rehearsed = (llama3_70b_perf(save_every=10, dir="/runs", rehearse=each).data for each in (False, True))
+    for method in ("state_dict", "load_state_dict"):
+        assert getattr(fdl.get_callable(on_gpus), method) is getattr(fdl.get_callable(rehearsed), method)
+
+
 @pytest.mark.parametrize("split", ["auto", "even", "Et*40 | t*40L"])
 def test_a_split_that_only_the_key_takes_is_refused_as_an_override(split):
     recipe = llama3_70b_perf(gpu="h100")

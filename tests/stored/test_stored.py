@@ -145,7 +145,7 @@ NAMED_IN_SAVED_JOBS = """graph.late:ResolvedOnNode plan.blend:read_blend plugins
     training.requeue:SaveBeforeStop training.seeding:Seeded training.starting_point:StartingPoint
     training.throughput:Throughput training.timeouts:Timeouts node.boot:main training.folder_lock:LockingLogger
     training.resuming:ResumeByStep training.saving:SaveByStep training.run_status:RunStatus
-    training.schedulers:WarmupStableDecay"""
+    training.schedulers:WarmupStableDecay training.synthetic_data:ResumableMockData"""
 IMPORTED_BY_RELEASED_EXAMPLES = """plan.findings:JobError plan.findings:raise_errors plan.keys:parse_keys
     plan.recipe:RECIPES report.runs:OUTCOME_FILE report.runs:read_run"""
 
