@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.bridge.training import initialize
 from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.utils import common_utils
 
@@ -55,16 +54,11 @@ def become_cpu_rank(timeout_s: int, store: Any = None) -> None:
         memory_stats=lambda *_: collections.defaultdict(int),
         is_current_stream_capturing=lambda: False,
     )
-    skip_compiling()
     if store is None:
         os.environ.setdefault("MASTER_ADDR", common_utils.get_master_addr_safe())
         os.environ.setdefault("MASTER_PORT", str(common_utils.get_master_port_safe()))
     rank, ranks = common_utils.get_rank_safe(), common_utils.get_world_size_safe()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=timeout_s))
-
-
-def skip_compiling() -> None:
-    initialize.compile_helpers = lambda: None  # Megatron's wheel has the library, but no Makefile
 
 
 class Progress(Callback):

@@ -13,6 +13,7 @@ from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
 
 from nemo_overlap.bridge.callback import OverlapCallback, warn
+from nemo_overlap.bridge.data_helpers import use_prebuilt_helpers
 from nemo_overlap.bridge.job import launched_rank
 from nemo_overlap.bridge.recipe_config import blend_of, config_for, run_folder
 from nemo_overlap.bridge.resuming import data_order_findings, prepare_to_resume
@@ -28,7 +29,7 @@ from nemo_overlap.plan.findings import print_findings, raise_errors, warning
 from nemo_overlap.plan.records.pins import Pins
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.records.run_options import RunOptions
-from nemo_overlap.run_files import REQUEUE_MARKER_VARIABLE
+from nemo_overlap.run_files import DUMPS_FOLDER, REQUEUE_MARKER_VARIABLE
 
 
 class Training:
@@ -111,12 +112,15 @@ class Training:
                 callbacks.append(on_cpu.Progress(ours))
             if rank == 0:
                 ours.status.begin(self._folder, job.saves)
+                with contextlib.suppress(OSError):  # training matters more than its evidence
+                    (self._folder / DUMPS_FOLDER).mkdir(exist_ok=True)  # NCCL does not make it
             self._pretrain(rank, ours, [*callbacks, *others])
         if job.rehearsal:
             dist.barrier()  # a rank that leaves early breaks the others' last exchanges
             dist.destroy_process_group()
 
     def _pretrain(self, rank: int, ours: OverlapCallback, callbacks: list[Any]) -> None:
+        use_prebuilt_helpers()
         try:
             pretrain(self.config, forward_step, callbacks=callbacks)
         except BaseException as problem:

@@ -15,7 +15,6 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase, apply_factories
 
-from nemo_overlap.bridge.on_cpu import skip_compiling
 from nemo_overlap.bridge.train import Training
 from nemo_overlap.node.handoff import Node
 from nemo_overlap.plan.findings import Finding
@@ -49,7 +48,6 @@ class BridgeRank:
         config.validation.eval_global_batch_size = fewest_micro_batches(plan) * samples
         config.train.train_iters, config.scheduler.lr_warmup_iters = STEPS, 0
         config.model.cuda_graph_warmup_steps = STEPS - 1  # so that the last step captures and replays
-        skip_compiling()
         dist_checkpointing.save = _check_shards
         vars(torch.distributed.checkpoint).update(save=lambda *_, **__: None)  # FSDP's tensors go this way
         training.run(_Observer(plan, steps, tracing, report))

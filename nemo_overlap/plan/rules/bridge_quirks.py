@@ -12,7 +12,13 @@ from nemo_overlap.plan.records.job import Job
 from nemo_overlap.plan.records.layout import Layout
 from nemo_overlap.plan.records.plan import Plan
 from nemo_overlap.plan.rules.decisions import Obstacle
+from nemo_overlap.plan.rules.variables import EXTRA_DUMP, ONLY_ACTIVE
 
+# Bridge turns both on for a job that names a file for the flight recorder, unless they are set.
+DUMP_VARIABLES = (
+    (EXTRA_DUMP, "0", "With Bridge's 1, a rank that fails or stops early reports a timeout, and hangs as it ends."),
+    (ONLY_ACTIVE, "0", "A dump also has the collectives that have ended, which show how far each rank has come."),
+)
 _WORDS = {
     "nemo_overlap.with_overlap(recipe": "nemo_overlap.bridge.with_overlap(config",
     "with_overlap(recipe": "with_overlap(config",

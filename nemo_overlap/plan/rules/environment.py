@@ -11,7 +11,7 @@ from nemo_overlap.plan.records.overlap_settings import OverlapSettings
 from nemo_overlap.plan.records.pins import SET_BY_USER, Origin, Why
 from nemo_overlap.plan.records.request import Request
 from nemo_overlap.plan.records.site_network import UNSEEN, SiteNetwork
-from nemo_overlap.plan.rules import nemo_quirks, variables
+from nemo_overlap.plan.rules import bridge_quirks, nemo_quirks, variables
 from nemo_overlap.plan.rules.decisions import Decisions
 from nemo_overlap.plan.rules.variables import ALLOCATOR, CONNECTIONS, EXPANDABLE, allocator_setting, expands_segments
 
@@ -200,6 +200,8 @@ def _for_hangs(job: Job | None) -> Iterator[tuple[str, str, str]]:
     if job and (job.run_dir or job.recipe):
         run_dir = job.run_dir or f"{nemo_quirks.RUNS_FOLDER}/{job.recipe}"
         yield variables.DUMP_FILE, f"{run_dir}/flight_recorder/rank_", reason
+        if job.on_bridge:
+            yield from bridge_quirks.DUMP_VARIABLES
     if job and job.recipe and not job.on_bridge:
         yield variables.HEARTBEAT, str(job.startup_timeout_s), nemo_quirks.HEARTBEAT_REASON
 

@@ -13,6 +13,7 @@ from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
 
 from nemo_overlap.bridge import on_cpu, with_overlap
+from nemo_overlap.bridge.data_helpers import use_prebuilt_helpers
 from nemo_overlap.plan.records.run_options import RunOptions
 from nemo_overlap.rehearsal.forking import become_rank, run_forked
 from nemo_overlap.status.reading import read_status
@@ -27,6 +28,7 @@ def norms_of(config, ranks, keys=None):
         become_rank(rank)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
         ours = [] if keys is None else with_overlap(config, gpu="h100", num_nodes=1, num_gpus_per_node=ranks, **keys)
+        use_prebuilt_helpers()
         on_cpu.become_cpu_rank(600, dist.FileStore(str(folder / "store"), ranks))
         pretrain(config, forward_step, callbacks=[*ours, Recorder(folder / "seen.json")])
         dist.barrier()

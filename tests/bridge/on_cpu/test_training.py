@@ -106,6 +106,7 @@ def test_the_command_trains_and_status_and_report_read_the_run(tmp_path):
     done = command("python", "-m", "nemo_overlap.bridge", LLAMA, *keys, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     assert "step 8/8" in done.stdout
+    assert (tmp_path / "run/flight_recorder").is_dir()  # NCCL would lose its dumps without it
 
     status = command("nemo-overlap", "status", tmp_path / "run", "--json")
     assert json.loads(status.stdout)["state"] == "finished"

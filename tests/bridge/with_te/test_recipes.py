@@ -1,7 +1,10 @@
 """A plan's values are what Bridge holds once it has finalised the config. The fields are named here, not looked up."""
 
+import os
+
 import pytest
 import torch
+from megatron.bridge.training import initialize
 
 from nemo_overlap.bridge.job import describe_words
 from nemo_overlap.bridge.recipe_config import config_for
@@ -95,3 +98,12 @@ def test_levers_and_precisions(job, finalise):
     plan = plan_for(*job.split())
     assert plan.ok, plan.findings
     assert_bridge_holds(plan, finalise(config_for(plan, RunOptions()), plan))
+
+
+def test_bridge_leaves_the_flight_recorder_as_torch_has_it(monkeypatch):
+    """With its extra dump, a rank on a GPU hangs as it fails. Status also reads the collectives that have ended."""
+    plan = plan_for("llama3_70b_perf", "h100")
+    monkeypatch.setattr(os, "environ", os.environ | plan.env)
+    with pytest.warns(UserWarning, match="already set"):
+        initialize._setup_flight_recorder_env(config_for(plan, RunOptions()).dist)
+    assert os.environ["TORCH_NCCL_EXTRA_DUMP_ON_EXEC"] == os.environ["TORCH_INCLUDE_ONLY_ACTIVE"] == "0"
