@@ -20,6 +20,7 @@ _OPERATIONS = {
     "alltoall": "all_to_all",
     "recv": "receive",
 }
+_NEED_CONTIGUOUS = ("all_reduce", "broadcast", "all_gather", "all_to_all")
 _PREMULTIPLIED_SUM, _AVERAGE = int(dist.ReduceOp.PREMUL_SUM), int(dist.ReduceOp.AVG)
 _make_premultiplied_sum = dist._make_nccl_premul_sum
 _factors: list[Any] = []
@@ -112,6 +113,9 @@ def _check(operation: str, group: Any, sides: list[list[Any]]) -> None:
     tensors = [tensor for side in sides for tensor in side]
     if claimed_backends.get(group.group_name) == "nccl":
         require(all(map(memory.is_on_gpu, tensors)), f"NCCL's {operation} was given a tensor that is on the host.")
+        if operation in _NEED_CONTIGUOUS:
+            sent = sides[1] or sides[0]
+            require(all(each.is_contiguous() for each in sent), f"NCCL's {operation} sends only contiguous tensors.")
     require(not any(map(memory.is_freed, tensors)), f"{operation} was given a tensor whose memory has been freed.")
     if operation in ("all_gather", "reduce_scatter"):
         part, whole = sorted(sum(tensor.numel() for tensor in side) for side in sides)

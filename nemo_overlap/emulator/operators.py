@@ -59,7 +59,8 @@ def _flash_attention(query: Any, key: Any, value: Any, *dropout_and_mask: Any, s
     output, log_sum = _aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, *dropout_and_mask, scale=scale
     )
-    unused = [memory.blank([0], torch.int64) for _ in range(5)]  # offsets of packed sequences, random state, a mask
+    # Offsets of packed sequences, random state, and a mask.
+    unused = [memory.blank([size], torch.int64) for size in (0, 0, 2, 1, 0)]
     return output, log_sum, *unused[:2], query.shape[2], key.shape[2], *unused[2:]
 
 
@@ -112,9 +113,9 @@ class Operators(TorchDispatchMode):
         on_gpu = not self.on_host and (not inputs or any(memory.is_on_gpu(t) or is_meta(t) for t in inputs))
         if kind is not _Kind.FACTORY and any(map(memory.is_freed, inputs)):
             require(False, f"{name} was given a tensor whose memory has been freed.")
-        if kind is _Kind.READ_BY_THE_HOST and on_gpu:
+        if on_gpu and (kind is _Kind.READ_BY_THE_HOST or (DEVICE.graph and _waits(name, args, kwargs))):
             wait_for_gpu(name)
-        elif kind is _Kind.IN_PLACE:
+        if kind is _Kind.IN_PLACE:
             note_written(tensors_in(args[:1]))
         elif name in _MATMULS:
             DEVICE.matmuls += 1
@@ -148,6 +149,19 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
     return found
 
 
+def _waits(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Returns whether these arguments make the host wait: to copy to or from it, or to learn the output's size."""
+    if name == "copy_":
+        target, source, *non_blocking = args
+        return memory.is_on_gpu(target) != memory.is_on_gpu(source) and not any(non_blocking)
+    if name in ("index", "index_put", "index_put_"):
+        indices = tensors_in(args[1])
+        is_masked_fill = name != "index" and len(indices) == 1 and args[2].numel() == 1
+        has_mask = any(each.dtype == torch.bool for each in indices)
+        return not all(map(memory.is_on_gpu, indices)) or (has_mask and not is_masked_fill)
+    return name == "repeat_interleave" and kwargs.get("output_size") is None
+
+
 def _view(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     result = operator(*args, **kwargs)
     if name == "resize_" and (allocation := memory.allocation_of(memory.storage_of(result))):
@@ -164,7 +178,7 @@ def _without_large_values(
         if kind is not _Kind.FACTORY and name not in _OUTGROW_THEIR_INPUTS:
             if inputs and inputs[0].numel() > memory.SMALL:
                 memory.release_free_pages()
-            return operator(*args, **kwargs)
+            return _CPU_KERNELS.get(name, operator)(*args, **kwargs)
         outputs = tensors_in((_planned(operator, args, kwargs),))
         if "empty" not in name and all(has_values(output.numel(), output.dtype) for output in outputs):
             return operator(*args, **kwargs)

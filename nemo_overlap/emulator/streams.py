@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
+from nemo_overlap.emulator.device import wait_for_gpu
+
 
 class Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
     def record(self, stream: Any = None) -> None: ...
     def wait(self, stream: Any = None) -> None: ...
-    def synchronize(self) -> None: ...
+
+    def synchronize(self) -> None:
+        wait_for_gpu("Event.synchronize")
 
     def query(self) -> bool:
         return True
@@ -29,7 +33,9 @@ class Stream:
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
     def wait_stream(self, other: "Stream") -> None: ...
     def wait_event(self, event: Event) -> None: ...
-    def synchronize(self) -> None: ...
+
+    def synchronize(self) -> None:
+        wait_for_gpu("Stream.synchronize")
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()

@@ -17,21 +17,12 @@ _real_device = _Base.device.__get__
 _real_deepcopy = torch.Tensor.__deepcopy__
 _real_dropout = torch.nn.functional.dropout
 _FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
-_OTHER_FACTORIES = (
-    "arange",
-    "tensor",
-    "as_tensor",
-    "eye",
-    "empty_strided",
-    "linspace",
-    "logspace",
-    "randperm",
-    "scalar_tensor",
-)
+_FROM_VALUES = ("tensor", "as_tensor")  # which they copy from the host
+_OTHER_FACTORIES = ("arange", "eye", "empty_strided", "linspace", "logspace", "randperm", "scalar_tensor")
 
 
 def install() -> None:
-    for name in (*_FILLED, *_OTHER_FACTORIES):
+    for name in (*_FILLED, *_FROM_VALUES, *_OTHER_FACTORIES):
         setattr(torch, name, _factory(getattr(torch, name), follows_input=name == "as_tensor"))
     for name in _FILLED:
         setattr(torch, f"{name}_like", _factory(getattr(torch, f"{name}_like"), follows_input=True))
@@ -88,6 +79,8 @@ def _factory(create: Callable[..., Any], follows_input: bool) -> Callable[..., A
         to_gpu = _names_a_gpu(device)
         if to_gpu:
             kwargs["device"] = _CPU
+            if create.__name__ in _FROM_VALUES and source is None:
+                wait_for_gpu(f"torch.{create.__name__}")
         with allocating_on_host(not to_gpu):
             tensor = create(*args, **kwargs)
         if not to_gpu or type(tensor) not in PLAIN_TYPES:

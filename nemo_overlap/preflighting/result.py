@@ -10,6 +10,7 @@ LIMIT = "emulator-limit"
 UNSEEN = (
     "what kernels compute, and whether they exist for this GPU",
     "the order of work on streams",
+    "an operator that mixes tensors of the host and of the GPU",
     "NCCL, the network, and whether the ranks' collectives match",
     "time",
     "fragmentation, and the memory of CUDA, NCCL and CUDA graphs' pools",
