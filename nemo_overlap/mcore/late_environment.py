@@ -18,7 +18,7 @@ def late_environment(plan: Plan, request: Request, booted: bool) -> Iterator[Fin
     if (now or "8") != wanted and (wanted != "8" or now == "1"):
         problem = f"{CONNECTIONS} is {now or 'unset'}, but this job needs {wanted}. {plan.whys[CONNECTIONS].reason}"
     elif now != at_start and not booted:
-        problem = f"{CONNECTIONS}={now} was set inside Python, which has no effect once torch or NeMo is imported."
+        problem = f"{CONNECTIONS}={now} was set inside Python, which has no effect once CUDA has started."
     else:
         return
     way_out = (

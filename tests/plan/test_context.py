@@ -126,7 +126,7 @@ def test_our_attention_runs_where_te_cannot_and_the_plan_says_so(keys):
     assert plan.ok
     assert plan.context.own_attention
     assert plan.context.send_recv_groups == ("cp_send_recv_overlap" in keys)
-    assert "never on a GPU" in message(plan, "cp-own-attention")
+    assert "never across several" in message(plan, "cp-own-attention")
 
 
 @pytest.mark.parametrize(

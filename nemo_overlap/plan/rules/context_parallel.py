@@ -137,8 +137,8 @@ def _remark(job: Job, gpu: Gpu, context: ContextParallelPlan, decisions: Decisio
         decisions.fall_back("cp-comm-type", message)
     if gpu is not CPU:
         message = (
-            "Attention runs in nemo_overlap's own module, which has been tested on CPUs and never on a GPU. The "
-            "estimate assumes that its kernels are as fast as Transformer Engine's."
+            "Attention runs in nemo_overlap's own module, whose kernels have been tested on one GPU, and never across "
+            "several. The estimate assumes that its kernels are as fast as Transformer Engine's."
         )
         decisions.findings.append(note("cp-own-attention", message))
 

@@ -1,7 +1,4 @@
-"""PyTorch's fused attention on one block. Tensors are [tokens, batch, heads, channels], as in Megatron.
-
-The CUDA calls have been checked against PyTorch's operator schemas and shape functions, and never run on a GPU.
-"""
+"""PyTorch's fused attention on one block. Tensors are [tokens, batch, heads, channels], as in Megatron."""
 
 from typing import Any
 
