@@ -48,18 +48,21 @@ def run_rank(
 
     tracing = Tracing()
     try:
-        _become_rank(job, rank)
+        _become_rank(job, rank, folder)
         framework.train(steps, tracing, folder, report)
     except BaseException as problem:
         report(problem)
     report()
 
 
-def _become_rank(job: Submitted | OnBridge, rank: int) -> None:
+def _become_rank(job: Submitted | OnBridge, rank: int, folder: Path) -> None:
     gpu, per_node = GPUS[job.plan.gpu], job.plan.job.gpus_per_node
     os.environ.update(_as_under_torchrun(job.plan, rank))
     memory_mib = int(gpu.memory_gib * 1024)
+    callers_folder = Path.cwd()
+    os.chdir(folder)  # the job's folder is relative, and it must not resume a run of the caller's
     boot(job.task, probed=Probe(gpu.key, gpu.capability, memory_mib, per_node, "emulated" if gpu.rack_scale else None))
+    os.chdir(callers_folder)
     emulated_gpu.install(Board(gpu.key, gpu.capability, memory_mib * 1024**2, per_node, gpu.multicast), computes=False)
 
 

@@ -10,6 +10,8 @@ from nemo_overlap.cli.main import main
 from nemo_overlap.cli.preflight_tables import print_preflight
 from nemo_overlap.recipes import llama3_8b_perf
 from tests.support.commands import BIN, command
+from tests.support.plans import plan_of
+from tests.support.records import leave_run
 
 pytestmark = pytest.mark.ranks
 
@@ -55,6 +57,13 @@ def test_the_table_says_what_was_seen_and_what_was_not(preflight, capsys):
     assert re.search(r"\d\d\.\d GiB +\d\d\.\d GiB", said)
     expected = ("no GPU was used", "overlapped", "blocking", "unseen (streams)", "cannot see", "passed its preflight")
     assert [text for text in expected if text not in said] == []
+
+
+def test_a_run_in_the_callers_folder_is_not_taken_for_the_jobs(tmp_path):
+    leave_run(tmp_path / "run", plan_of("mixtral_8x7b"))
+    keys = ("save_every=10", "dir=/runs", "num_nodes=1")
+    done = command("nemo-overlap", "preflight", "gpt3_5b_perf", "--gpu", "h100", *keys, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_script_with_a_model_of_its_own(tmp_path):
