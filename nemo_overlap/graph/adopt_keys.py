@@ -32,6 +32,7 @@ from nemo_overlap.training.run_status import RunStatus
 from nemo_overlap.training.schedule_fields import read_schedule, write_schedule
 from nemo_overlap.training.seeding import Seeded
 from nemo_overlap.training.starting_point import StartingPoint
+from nemo_overlap.training.synthetic_data import ResumableMockData
 from nemo_overlap.training.timeouts import Timeouts
 
 _OF_CHECKPOINTS: tuple[Setting[Any], ...] = (
@@ -177,6 +178,8 @@ def _write_checkpoints(graph: Any, job: Job, keys: Pins) -> None:
             _set_callback(graph, run.Config(StartingPoint, path=options.restore_from))
     if not keys.only(_OF_CHECKPOINTS):
         return
+    if class_of(graph.data) is llm.MockDataModule:
+        fdl.update_callable(graph.data, ResumableMockData)
     graph.log.ckpt = default_log().ckpt
     graph.trainer.enable_checkpointing = True
     fdl.assign(graph.resume, resume_if_exists=True, resume_ignore_no_checkpoint=True)

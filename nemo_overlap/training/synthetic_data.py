@@ -7,6 +7,7 @@ class ResumableMockData(llm.MockDataModule):
     """Goes on where the checkpoint left off. Saved jobs name this class.
 
     NeMo's would start again from its first sample, and the loss would drop on tokens that the model has seen.
+    A ramp of the batch size is not restored.
     """
 
     def state_dict(self) -> dict[str, int]:

@@ -15,6 +15,7 @@ from nemo_overlap.graph.pieces import note_of
 from nemo_overlap.node.probe import Probe
 from nemo_overlap.plan.keys import KEYS
 from nemo_overlap.recipes import llama3_8b_perf
+from nemo_overlap.training.synthetic_data import ResumableMockData
 from tests.support.emulated import in_own_process
 from tests.support.plans import codes, message
 from tests.support.training import on_node, run_recipe
@@ -215,6 +216,12 @@ def test_a_stock_recipe_saves_and_resumes(tmp_path):
     second = run_recipe(with_overlap(llama(), max_steps=6, **keys))
     assert (len(first.losses), len(second.losses)) == (4, 2)
     assert {path.name.partition("-")[0] for path in tmp_path.glob("*/checkpoints/step=*")} == {"step=6"}
+
+
+def test_mock_data_keeps_its_place_once_the_run_saves():
+    stock, saving = llama(), with_overlap(llama(), dir="/runs", save_every=10)
+    assert fdl.get_callable(saving.data) is ResumableMockData
+    assert saving.data.global_batch_size == stock.data.global_batch_size
 
 
 def test_a_second_call_undoes_nothing():
