@@ -151,15 +151,20 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
 
 def _waits(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Returns whether these arguments make the host wait: to copy to or from it, or to learn the output's size."""
+    tensors = tensors_in(args)
+    if not all(tensor.numel() for tensor in tensors):
+        return False
     if name == "copy_":
-        target, source, *non_blocking = args
-        return memory.is_on_gpu(target) != memory.is_on_gpu(source) and not any(non_blocking)
+        return len(set(map(memory.is_on_gpu, tensors))) > 1 and not any(args[2:])  # which say non_blocking
     if name in ("index", "index_put", "index_put_"):
         indices = tensors_in(args[1])
         is_masked_fill = name != "index" and len(indices) == 1 and args[2].numel() == 1
         has_mask = any(each.dtype == torch.bool for each in indices)
         return not all(map(memory.is_on_gpu, indices)) or (has_mask and not is_masked_fill)
-    return name == "repeat_interleave" and kwargs.get("output_size") is None
+    if name == "repeat_interleave":
+        by_a_number = len(args) > 1 and isinstance(args[1], int)
+        return not by_a_number and kwargs.get("output_size") is None
+    return False
 
 
 def _view(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

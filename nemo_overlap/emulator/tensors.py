@@ -79,12 +79,12 @@ def _factory(create: Callable[..., Any], follows_input: bool) -> Callable[..., A
         to_gpu = _names_a_gpu(device)
         if to_gpu:
             kwargs["device"] = _CPU
-            if create.__name__ in _FROM_VALUES and source is None:
-                wait_for_gpu(f"torch.{create.__name__}")
         with allocating_on_host(not to_gpu):
             tensor = create(*args, **kwargs)
         if not to_gpu or type(tensor) not in PLAIN_TYPES:
             return tensor
+        if create.__name__ in _FROM_VALUES and tensor.numel() and not isinstance(kwargs.get("data", source), _Base):
+            wait_for_gpu(f"torch.{create.__name__}")
         return _move(tensor, to_gpu=True, blocking=True) if tensor is source else memory.put_on_gpu(tensor)
 
     return factory

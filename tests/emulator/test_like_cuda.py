@@ -15,6 +15,9 @@ UNLIKE_CUDA = {
     "devices: a product with a host matrix",
     "devices: the GPU's indices into a host tensor",
     "devices: numpy",
+    "devices: pinning a GPU tensor",
+    "pinning: a new host tensor",
+    "nccl: a premultiplied sum in bf16",
 }
 
 

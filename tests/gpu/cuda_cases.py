@@ -151,6 +151,7 @@ DEVICES = {
     "a product with a host matrix": (lambda: ones(8, 8) @ on_host(8, 8), "refused"),
     "the GPU's indices into a host tensor": (lambda: on_host(8)[torch.arange(2, device="cuda")], "refused"),
     "numpy": (lambda: torch.from_numpy(ones(2, dtype=torch.float32).numpy()), "refused"),
+    "pinning a GPU tensor": (lambda: ones(2).pin_memory(), "refused"),
 }
 ON_NCCL = {
     "a host tensor": (lambda: dist.all_reduce(on_host(8)), "refused"),
@@ -163,12 +164,15 @@ ON_NCCL = {
     "exchanging a tensor with gaps": (lambda: dist.all_to_all_single(ones(8, 4), with_gaps()), "refused"),
     "waiting twice": (wait_twice, [True, True]),
     "a premultiplied sum": (lambda: reduced(torch.float32, dist._make_nccl_premul_sum(0.5)), [0.5, 0.5]),
+    # This wrong answer is that of torch 2.11. Megatron does not ask for it.
+    "a premultiplied sum in bf16": (lambda: reduced(torch.bfloat16, dist._make_nccl_premul_sum(0.5)), [0, 0]),
     "the mean of integers": (lambda: reduced(torch.int64, dist.ReduceOp.AVG), [1, 1]),
 }
 _GROUPS = {
     "memory": (bytes_kept, MEMORY),
     "capture": (captured, DURING_CAPTURE),
     "devices": (device_of, DEVICES),
+    "pinning": (lambda make: make().is_pinned(), {"a new host tensor": (lambda: on_host(2), False)}),
     "nccl": (on_nccl, ON_NCCL),
 }
 PROGRAMS, ANSWERS = {}, {}

@@ -16,7 +16,7 @@ from nemo_overlap.plan.rules.variables import EXTRA_DUMP, ONLY_ACTIVE
 
 # Bridge turns both on for a job that names a file for the flight recorder, unless they are set.
 DUMP_VARIABLES = (
-    (EXTRA_DUMP, "0", "With Bridge's 1, a rank that fails or stops early reports a timeout, and hangs as it ends."),
+    (EXTRA_DUMP, "0", "With Bridge's 1, a rank that fails reports a timeout, and can hang as it ends."),
     (ONLY_ACTIVE, "0", "A dump also has the collectives that have ended, which show how far each rank has come."),
 )
 _WORDS = {

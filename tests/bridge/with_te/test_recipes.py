@@ -101,7 +101,7 @@ def test_levers_and_precisions(job, finalise):
 
 
 def test_bridge_leaves_the_flight_recorder_as_torch_has_it(monkeypatch):
-    """With its extra dump, a rank on a GPU hangs as it fails. Status also reads the collectives that have ended."""
+    """With its extra dump, a rank can hang as it fails. Status also reads the collectives that have ended."""
     plan = plan_for("llama3_70b_perf", "h100")
     monkeypatch.setattr(os, "environ", os.environ | plan.env)
     with pytest.warns(UserWarning, match="already set"):
