@@ -98,5 +98,6 @@ def test_every_variable_is_declared():
     jobs = [dict(gpu=gpu, tp=8) for gpu in GPUS] + [
         dict(name="llama3_8b", precision="fp8", deterministic=True, hardware={"torch_version": (2, 7)}),
         dict(name="nemotron4_340b"),
+        dict(job={"framework": "bridge"}),
     ]
     assert {name for job in jobs for name in plan_of(**job).env} == set(MANAGED) - {NEWER_ALLOCATOR}
