@@ -116,7 +116,7 @@ def test_without_our_correction_the_precision_aware_optimizer_cannot_resume(tmp_
 
 def test_the_nemo_command_trains_the_main_job_on_real_text(tmp_path):
     example = runpy.run_path(str(ROOT / "examples/rehearse_on_text.py"))
-    example["tokenise"](ROOT / "docs/overlap.md", tmp_path / "text")
+    example["tokenise"](ROOT / "tests/support/prose.txt", tmp_path / "text")
     data = f"data_path={tmp_path}/text, tokenizer={example['TOKENIZER']}, global_batch_size=8, seq_length=16"
     factory = f"llama3_70b_perf(rehearse=True, emulate=True, tp=2, num_gpus_per_node=8, max_steps=16, {data})"
     done = command("nemo", "llm", "pretrain", "--factory", factory, "-y", cwd=tmp_path)

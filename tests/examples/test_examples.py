@@ -75,7 +75,7 @@ def test_lightning_script(monkeypatch, output):
 def on_text(tmp_path_factory):
     """The folder of a pipelined run on real text."""
     folder = tmp_path_factory.mktemp("text")
-    example("rehearse_on_text", ROOT / "docs/overlap.md", "--dir", folder, "--steps", 6)
+    example("rehearse_on_text", ROOT / "tests/support/prose.txt", "--dir", folder, "--steps", 6)
     return folder
 
 
@@ -99,7 +99,7 @@ def test_continue_and_export(on_text, tmp_path, monkeypatch):
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")
     assert exported.config.max_position_embeddings == 32  # the checkpoint's, though this run had 16 tokens
     text = AutoTokenizer.from_pretrained(tmp_path / "huggingface")(
-        (ROOT / "docs/overlap.md").read_text()[:120], return_tensors="pt"
+        (ROOT / "tests/support/prose.txt").read_text()[:120], return_tensors="pt"
     )
     assert exported(text.input_ids, labels=text.input_ids).loss < 10.3
 
