@@ -8,6 +8,7 @@ import pytest
 
 from nemo_overlap.node import binding
 from nemo_overlap.node.probe import Nearest
+from nemo_overlap.node.torchrun import torchrun_options
 from tests.support.commands import BIN, command
 from tests.support.loopback import isolated
 
@@ -50,7 +51,7 @@ def test_it_stays_unbound_on_request_or_where_the_driver_does_not_say(driver, re
 # pyxis sets LOCAL_RANK for torchrun itself, and a shell may be one of several tasks of its step.
 @pytest.mark.parametrize("env", [{"LOCAL_RANK": "0"}, ONE_OF_TWO_TASKS], ids=["pyxis", "in a step"])
 def test_each_rank_of_torchrun_is_bound_near_its_own_gpu(driver, env):
-    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"]
+    torchrun = [BIN / "python", *torchrun_options(2), "--no-python"]
     seen, _ = boot(driver, *isolated(), *torchrun, env=env)
     assert seen == [[rank, [CPUS[rank]], "prefer:0", ""] for rank in (0, 1)]
 
